@@ -1,0 +1,5 @@
+import sys
+
+from rlsys.cli import main
+
+sys.exit(main())

@@ -1,0 +1,164 @@
+"""What the commands do, as functions."""
+
+import asyncio
+import copy
+import os
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rlsys.cluster.collection import Collector
+from rlsys.cluster.connection import Connection, connect, is_embedded
+from rlsys.cluster.placement import Placement, check_store, place, store_bytes
+from rlsys.cluster.workers import Workers, cluster_nodes, start_workers, this_machine
+from rlsys.config import Config, load_config
+from rlsys.config.checks import complete_and_check
+from rlsys.errors import InputError
+from rlsys.learner.storage import export_model
+from rlsys.loop import Loop
+from rlsys.plan import Plan, make_plan
+from rlsys.reporting.overview import describe
+from rlsys.reporting.rows import eval_metrics, eval_sample_rows
+from rlsys.reporting.terminal import Terminal
+from rlsys.runs.checkpoints import Checkpoint
+from rlsys.runs.folder import RunFolder
+from rlsys.runs.logs import EVAL_SAMPLES, METRICS
+from rlsys.signals import Stopped, StopRequest
+
+T = TypeVar("T")
+ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    run_dir: Path
+    model_dir: Path
+    metrics: list[dict[str, Any]]  # the rows of metrics.jsonl
+
+
+def check(config: ConfigSource) -> None:
+    """Validates config, model, data, rewards and run folder, and prints the plan. Starts and writes nothing."""
+    _show(make_plan(_config(config)), Terminal())
+
+
+def train(config: ConfigSource) -> TrainResult:
+    """Trains, or resumes, the run in `run.dir`. After Ctrl-C or SIGTERM it saves and raises KeyboardInterrupt."""
+    plan, terminal = make_plan(_config(config)), Terminal()
+    run, folder, stop = plan.config.run, RunFolder(plan.config.run.dir), StopRequest()
+    _show(plan, terminal)
+
+    async def work(connection: Connection, placements: Mapping[str, Placement], resumed: Checkpoint | None) -> int:
+        async with start_workers(plan.config, placements, connection) as workers:
+            _tell(workers, terminal)
+            with stop.listening(), terminal.progress(resumed.step if resumed else 0, run.steps):
+                return await Loop(plan, workers, folder, terminal).run(resumed, stop)
+
+    with folder.open(plan.config, plan.identity) as resumed:
+        if folder.is_exported(run.steps) and resumed and resumed.step == run.steps:
+            terminal.say("This run is finished. Raise run.steps to go on, or choose another run.dir.")
+        else:
+            with _cluster(plan, plan.roles, terminal) as (connection, placements):
+                step = _run(work(connection, placements, resumed))
+            if stop.number is not None and step < run.steps:
+                raise Stopped(stop.number, f"Saved step {step}. The same command resumes.")
+        metrics = folder.logs.read(METRICS)
+        if evaluated := [row for row in metrics if "eval/reward" in row]:
+            terminal.results([evaluated[0], evaluated[-1]], folder.logs.read(EVAL_SAMPLES), plan.held_out)
+    terminal.say(f"The trained model is in {folder.model}")
+    return TrainResult(folder.path, folder.model, metrics)
+
+
+def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]:
+    """Scores `data.eval`, and returns `step` and the `eval/` metrics. Writes nothing.
+
+    It uses the checkpoint of `step` in `run.dir`, where 0 is `model.path` itself. By default that is the newest
+    checkpoint if the folder holds a run that started from `model.path`, and otherwise 0.
+    """
+    plan, terminal = make_plan(_config(config)), Terminal()
+    if not plan.held_out:
+        raise InputError("data.eval: is required, to have something to evaluate")
+    folder = RunFolder(plan.config.run.dir)
+    record = folder.record()
+    ours = record is not None and record["identity"]["model.path"] == plan.identity["model.path"]
+    if step and not ours:
+        raise InputError(f"run.dir: {folder.path} holds no run that started from model.path")
+    checkpoint = (
+        folder.checkpoints.open(step) if step or (step is None and ours and folder.checkpoints.steps()) else None
+    )
+    if checkpoint is None and step is None and ours and folder.model.exists():
+        raise InputError(f"run.dir: {folder.path} has no checkpoints left; set model.path={folder.model}")
+    terminal.say(f"Evaluating {checkpoint.path if checkpoint else plan.config.model.path}")
+
+    async def work(connection: Connection, placements: Mapping[str, Placement]) -> Any:
+        async with start_workers(plan.config, placements, connection, checkpoint and checkpoint.path) as workers:
+            _tell(workers, terminal)
+            return await Collector(plan, workers).evaluate(None)
+
+    with _cluster(plan, ("rollout", "reward"), terminal) as (connection, placements):
+        groups = _run(work(connection, placements))
+    row = {"step": checkpoint.step if checkpoint else 0} | eval_metrics(groups)
+    terminal.results([row], list(eval_sample_rows(groups, row["step"])), plan.held_out)
+    return row
+
+
+def export(run_dir: str | os.PathLike[str], destination: str | os.PathLike[str], *, step: int | None = None) -> None:
+    """Writes the checkpoint of `step`, by default the newest, as a new folder that `from_pretrained` loads."""
+    folder = RunFolder(Path(run_dir))
+    if folder.record() is None:
+        raise InputError(f"{run_dir} is not a run folder")
+    if Path(destination).exists():
+        raise InputError(f"{destination} exists; export to a new folder")
+    export_model(load_config(folder.config_file).model.path, folder.checkpoints.open(step).path, Path(destination))
+
+
+def _config(source: ConfigSource) -> Config:
+    if not isinstance(source, Config):
+        return load_config(source)
+    # The caller may have changed it since it was loaded.
+    config = copy.deepcopy(source)
+    complete_and_check(config)
+    return config
+
+
+def _show(plan: Plan, terminal: Terminal) -> None:
+    config = plan.config
+    resources = {role: f"{getattr(config.cluster, role).workers} on the cluster" for role in plan.roles}
+    if is_embedded(config.cluster.address):
+        placements = place(config, plan.roles, this_machine())
+        resources = {role: f"{p.workers} x ({p.threads} threads, {p.gpus:g} GPUs)" for role, p in placements.items()}
+    resumed = RunFolder(config.run.dir).resume_point(config, plan.identity)
+    actors = {f"{role} actors": text for role, text in resources.items()}
+    terminal.facts(describe(plan, actors, resumed and resumed.step))
+
+
+@contextmanager
+def _cluster(plan: Plan, roles: Sequence[str], terminal: Terminal) -> Iterator[tuple[Connection, dict[str, Placement]]]:
+    config = plan.config
+    needed = store_bytes(config, plan.parameters) if "learner" in roles else 0
+    with connect(config.cluster.address, needed) as connection:
+        nodes = cluster_nodes()
+        placements = place(config, roles, nodes)
+        check_store(needed, nodes)
+        if connection.dashboard:
+            terminal.say(f"Ray dashboard: http://{connection.dashboard} (`ray get-auth-token` prints its token)")
+        yield connection, placements
+
+
+def _tell(workers: Workers, terminal: Terminal) -> None:
+    if workers.separate_because:
+        terminal.say(f"This model runs separate sequences, without shared prefixes: {workers.separate_because}.")
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass  # the usual case; the run's errors must not be chained to this one
+    else:
+        # A notebook already runs an event loop in this thread.
+        with ThreadPoolExecutor(1) as executor:
+            return executor.submit(asyncio.run, work).result()
+    return asyncio.run(work)

@@ -1,0 +1,20 @@
+"""Tensors as NumPy arrays, which Ray stores without pickling them."""
+
+import warnings
+
+import numpy as np
+import torch
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    """A view where the tensor is on the CPU. NumPy has no bfloat16, so its bits travel as uint16."""
+    tensor = tensor.detach().cpu().contiguous()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def to_tensor(array: np.ndarray) -> torch.Tensor:
+    """A view of the array. Writing to it would corrupt an object in the store."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="The given NumPy array is not writable")
+        tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor

@@ -1,0 +1,114 @@
+"""Joining a Ray cluster, or starting an embedded one that stays on loopback."""
+
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from rlsys.errors import InputError, RunError
+
+# Ray leaves this share of the memory to the object store by default.
+_STORE_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class Connection:
+    dashboard: str | None
+    worker_env: dict[str, str] = field(default_factory=dict)
+
+
+_open: list[Connection] = []
+
+
+def is_embedded(address: str | None) -> bool:
+    """Ray's job service names its cluster in RAY_ADDRESS."""
+    return (address or os.environ.get("RAY_ADDRESS") or "local") == "local" and not ray.is_initialized()
+
+
+@contextmanager
+def connect(address: str | None, store_bytes: int = 0) -> Iterator[Connection]:
+    """A connection that this process already has is used as it is. An embedded store gets `store_bytes` or more."""
+    if ray.is_initialized():
+        yield _open[-1] if _open else Connection(None)
+        return
+    with ExitStack() as stack:
+        # Under `uv run`, Ray would upload the current folder and restart every worker through uv.
+        stack.enter_context(_ray_constant("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        if is_embedded(address):
+            address, dashboard = stack.enter_context(_embedded(store_bytes))
+            stack.enter_context(_ray_constant("ENABLE_RAY_CLUSTER", False))
+            _join(address)
+            loopback = "lo" if sys.platform == "linux" else "lo0"
+            env = {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+            _open.append(Connection(dashboard, env))
+        else:
+            _open.append(Connection(_join(address or os.environ["RAY_ADDRESS"])))
+        stack.callback(_open.pop)
+        stack.callback(ray.shutdown)
+        yield _open[-1]
+
+
+def _join(address: str) -> str | None:
+    """Returns the dashboard's address."""
+    host, _, port = address.rpartition(":")
+    try:
+        if address != "auto":
+            if "://" in address or not port.isdigit():
+                raise ConnectionError("it must be `auto`, or the head's host:port (6379 by default)")
+            # Ray itself would retry for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        return ray.init(address=address, logging_level=logging.ERROR).dashboard_url
+    except (OSError, OverflowError, ray.exceptions.AuthenticationError) as error:
+        raise InputError(f"cluster.address: cannot join the Ray cluster at {address}: {error}") from None
+
+
+@contextmanager
+def _embedded(store_bytes: int) -> Iterator[tuple[str, str | None]]:
+    env = os.environ | {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps every listener on loopback
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_enable_worker_prestart": "0",  # our actors have an environment of their own, so these would go unused
+        "RAY_prestart_worker_first_driver": "0",
+    }
+    available = psutil.virtual_memory().available
+    wanted = store_bytes if _STORE_SHARE * available < store_bytes < available / 2 else None
+    reading, writing = os.pipe()
+    settings = json.dumps({"pipe": writing, "object_store_memory": wanted})
+    with tempfile.TemporaryFile("w+") as log, os.fdopen(reading) as pipe:
+        command = [sys.executable, "-P", "-m", "rlsys.cluster.head", settings]
+        # A new session, so that a signal for the driver's group leaves Ray alive to write the checkpoint.
+        head = subprocess.Popen(
+            command, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=[writing], start_new_session=True
+        )
+        os.close(writing)
+        try:
+            if not (answer := pipe.readline()):
+                log.seek(0)
+                raise RunError(f"the embedded Ray did not start:\n{log.read()[-2000:]}")
+            addresses = json.loads(answer)
+            yield addresses["address"], addresses["dashboard"]
+        finally:
+            head.communicate()
+
+
+@contextmanager
+def _ray_constant(name: str, value: bool) -> Iterator[None]:
+    """Ray reads these from the environment once, when it is imported, which the user's program may have done."""
+    before = getattr(ray_constants, name)
+    setattr(ray_constants, name, value)
+    try:
+        yield
+    finally:
+        setattr(ray_constants, name, before)

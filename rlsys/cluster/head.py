@@ -1,0 +1,70 @@
+"""The process that holds an embedded Ray: `python -m rlsys.cluster.head SETTINGS`.
+
+It writes the cluster's addresses to a pipe, and takes Ray down when its standard input closes. That happens however
+the driver ends, `kill -9` included.
+"""
+
+import ctypes
+import json
+import logging
+import os
+import shutil
+import site
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main() -> None:
+    settings = json.loads(sys.argv[1])
+    if sys.platform == "linux":
+        # Orphans of Ray's processes then stay our descendants, so the sweep below finds them.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    home = _move_home()
+    try:
+        context = ray.init(
+            address="local",
+            include_dashboard=True,
+            dashboard_host="127.0.0.1",
+            object_store_memory=settings["object_store_memory"],
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )
+        with os.fdopen(settings["pipe"], "w") as pipe:
+            addresses = {"address": context.address_info["gcs_address"], "dashboard": context.dashboard_url}
+            print(json.dumps(addresses), file=pipe)
+        sys.stdin.read()
+    finally:
+        # Nothing in the cluster outlives the run, and Ray's orderly shutdown takes seconds.
+        while descendants := psutil.Process().children(recursive=True):
+            for process in descendants:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(descendants, timeout=5)
+        shutil.rmtree(home, ignore_errors=True)
+    os._exit(0)
+
+
+def _move_home() -> Path:
+    """Gives Ray's own processes a private HOME, with the file without which they ask cloud metadata addresses."""
+    # The token and the user's packages stay where they are.
+    ensure_token_if_auth_enabled()
+    token = Path.home() / ".ray" / "auth_token"
+    if token.is_file():
+        os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
+    os.environ["PYTHONUSERBASE"] = site.getuserbase()
+    home = Path(tempfile.mkdtemp(prefix="rlsys-home-"))
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    os.environ["HOME"] = str(home)
+    return home
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""The `algorithm` section: its settings, its presets, and which options belong to which part."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rlsys.config.options import option
+from rlsys.errors import InputError
+
+ADVANTAGES = ("group_normalized", "group_centered", "leave_one_out", "group_balanced", "gae")
+SURROGATES = ("clipped", "rec")
+
+_REC = {"advantage": "group_centered", "surrogate": "rec", "reduction": "token"}
+_JSD = {"reference": {"beta": 0.04}}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": _JSD,
+    "dr_grpo": {"advantage": "group_centered", "reduction": "constant"},
+    "gspo": {"ratio": "trajectory"},
+    "rloo": {"advantage": "leave_one_out"},
+    "ppo": {"advantage": "gae", "reduction": "token", "value_clip": 0.2, **_JSD},
+    "reinforce": _REC,
+    "rec": {**_REC, "clip_mode": "one-side"},
+    "opmd": {**_REC, "regularizer": "k2", "regularizer_coef": 0.1},
+    "asymre": {**_REC, "regularizer": "forward-kl", "regularizer_coef": 0.1},
+    "red_weight": {**_REC, "weight": "advantage"},
+    "red_drop": {**_REC, "advantage": "group_balanced"},
+}
+
+# The options that only one choice reads, with their defaults. Under any other choice they must be null.
+OWNED: dict[tuple[str, str], dict[str, Any]] = {
+    ("surrogate", "clipped"): {"clip_low": 0.2, "clip_high": 0.2, "dual_clip": None, "ratio": "factor"},
+    ("surrogate", "rec"): {
+        "clip_mode": "none",
+        "weight": "none",
+        "regularizer": "none",
+        "regularizer_coef": 0.0,
+        "temp": 1.0,
+        "epsilon_low": 0.2,
+        "epsilon_high": 0.2,
+        "epsilon_low_prime": 0.6,
+        "epsilon_high_prime": 2.0,
+    },
+    ("advantage", "gae"): {"gamma": 1.0, "gae_lambda": 0.95, "value_coef": 0.5, "value_clip": None},
+}
+
+
+@dataclass
+class ReferenceConfig:
+    divergence: Literal["jsd", "reverse_kl", "forward_kl", "k1", "k2", "k3"] = option(
+        "jsd", "From the starting model. `reverse_kl` is KL(policy, reference); k1 to k3 estimate it from the samples."
+    )
+    beta: float = option(0.0, "The divergence's weight. With 0, no reference actor starts.", at_least=0)
+    payload: Literal["auto", "logits", "hidden"] = option(
+        "auto", "How whole distributions travel; `auto` sends hidden states above 8,192 classes.", may_change=True
+    )
+
+
+@dataclass
+class AlgorithmConfig:
+    name: str = option("grpo", "A preset. Any key beside it overrides just that key.")
+    advantage: str = option("group_normalized", f"One of {', '.join(ADVANTAGES)}, or your own `file.py:function`.")
+    surrogate: str = option("clipped", f"One of {', '.join(SURROGATES)}, or your own `file.py:function`.")
+    advantage_args: dict[str, Any] = option(dict, "Keyword arguments for your own advantage function.")
+    surrogate_args: dict[str, Any] = option(dict, "Keyword arguments for your own surrogate function.")
+    reduction: Literal["trajectory", "token", "constant"] = option(
+        "trajectory", "Mean by trajectory, mean over all steps, or sum over trajectories x `max_new_tokens`."
+    )
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+    entropy_coef: float = option(0.0, "The weight of an entropy bonus.", at_least=0)
+    importance_cap: float | None = option(None, "Weigh by learner/sampler probability, cut off at this.", at_least=1)
+    skip_truncated: bool = option(False, "Leave truncated completions out of the advantages and the loss.")
+    mini_batches: int = option(1, "Updates in one pass over a batch, each on its share of the groups.", at_least=1)
+    epochs: int = option(1, "Passes over a batch.", at_least=1)
+
+    clip_low: float | None = option(None, "The ratio is clipped below 1 minus this.", at_least=0, below=1)
+    clip_high: float | None = option(None, "The ratio is clipped above 1 plus this.", at_least=0)
+    dual_clip: float | None = option(None, "With a negative advantage, the ratio counts up to this.", above=1)
+    ratio: Literal["factor", "trajectory"] | None = option(None, "One ratio a factor, or one a trajectory (GSPO).")
+
+    clip_mode: Literal["none", "one-side", "two-side", "ring"] | None = option(None, "Which factors are masked.")
+    weight: Literal["none", "importance_sampling", "advantage"] | None = option(None, "What weighs each factor.")
+    regularizer: Literal["none", "k2", "forward-kl"] | None = option(None, "A pull towards the old policy.")
+    regularizer_coef: float | None = option(None, "The regulariser's weight.", at_least=0)
+    temp: float | None = option(None, "The `advantage` weight is exp(A / temp).", above=0)
+    epsilon_low: float | None = option(None, "The band starts at 1 minus this.", above=0, at_most=1)
+    epsilon_high: float | None = option(None, "The band ends at 1 plus this.", above=0)
+    epsilon_low_prime: float | None = option(None, "The ring's lower part ends at 1 minus this.", above=0, at_most=1)
+    epsilon_high_prime: float | None = option(None, "The ring's upper part starts at 1 plus this.", above=0)
+
+    gamma: float | None = option(None, "The discount.", at_least=0, at_most=1)
+    gae_lambda: float | None = option(None, "GAE's lambda.", at_least=0, at_most=1)
+    value_coef: float | None = option(None, "The value loss's weight.", at_least=0)
+    value_clip: float | None = option(None, "How far a value may move in one batch; null for no limit.", above=0)
+
+    def options_of(self, part: str) -> dict[str, Any]:
+        """The options of the chosen `advantage` or `surrogate`."""
+        owned = OWNED.get((part, getattr(self, part)))
+        return getattr(self, f"{part}_args") if owned is None else {key: getattr(self, key) for key in owned}
+
+
+def preset_for(given: dict[str, Any]) -> dict[str, Any]:
+    """What lies beneath the user's `algorithm` keys: the preset, less the options of any part that they replace."""
+    name = given.get("name", "grpo")
+    if not isinstance(name, str) or name not in PRESETS:
+        raise InputError(f"algorithm.name: no preset {name!r}; choose from {', '.join(PRESETS)}")
+    preset = dict(PRESETS[name])
+    for (part, choice), options in OWNED.items():
+        if given.get(part, choice) != choice:
+            preset = {key: value for key, value in preset.items() if key not in options}
+    return preset
+
+
+def complete_algorithm(algorithm: AlgorithmConfig) -> None:
+    """Fills in the options of the chosen parts, and refuses those of the others."""
+    for part, built_in in (("advantage", ADVANTAGES), ("surrogate", SURROGATES)):
+        chosen = getattr(algorithm, part)
+        if chosen not in built_in and ":" not in chosen:
+            raise InputError(f"algorithm.{part}: {chosen!r} is not one of {', '.join(built_in)}, nor file.py:function")
+        if chosen in built_in and getattr(algorithm, f"{part}_args"):
+            raise InputError(f"algorithm.{part}_args: only your own function takes these, and {chosen} is built in")
+    for (part, choice), options in OWNED.items():
+        chosen = getattr(algorithm, part)
+        for key, default in options.items():
+            if getattr(algorithm, key) is None:
+                setattr(algorithm, key, default if chosen == choice else None)
+            elif chosen != choice:
+                raise InputError(f"algorithm.{key}: belongs to the {part} {choice}, but the {part} is {chosen}")

@@ -1,0 +1,158 @@
+"""From a YAML file and `key=value` overrides to a checked Config, and back to YAML."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from rlsys.config.algorithm import preset_for
+from rlsys.config.checks import complete_and_check
+from rlsys.config.schema import Config, RewardConfig
+from rlsys.errors import InputError
+from rlsys.examples import recipes
+from rlsys.files import read_text
+from rlsys.functions import file_of
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """Reads a YAML file, a shipped recipe by name, or a mapping; applies `key=value` overrides; checks the result.
+
+    Paths in a file are relative to that file. `run.dir`, and paths in overrides and mappings, are relative to the
+    current folder. Raises InputError, naming the key.
+    """
+    if isinstance(overrides, str):
+        raise TypeError(f"overrides must be a list of key=value strings, as in [{overrides!r}]")
+    try:
+        if isinstance(source, Mapping):
+            folder, given = Path.cwd(), OmegaConf.create(dict(source))
+        else:
+            file = _find(Path(source))
+            folder, given = file.parent, _read(file)
+        overridden = {key for override in overrides for key in _apply(given, override)}
+        config = _typed(given)
+    except OmegaConfBaseException as error:
+        raise _explain(error) from None
+    _anchor_paths(config, folder, overridden)
+    complete_and_check(config)
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    """YAML that loads back as the same config."""
+    return OmegaConf.to_yaml(OmegaConf.create(_escaped(asdict(config))))
+
+
+def _find(path: Path) -> Path:
+    if path.is_file():
+        return path.absolute()
+    if str(path) in recipes():
+        return recipes()[str(path)]
+    raise InputError(f"{path} is neither a config file nor a shipped recipe ({', '.join(recipes())})")
+
+
+def _read(file: Path) -> DictConfig:
+    try:
+        text = read_text(file)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    try:
+        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+            raise InputError(f"{file}: a config is a YAML mapping, with keys such as model, data and rewards")
+        given = OmegaConf.create(text)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        raise InputError(f"{file}{where}: not valid YAML: {getattr(error, 'problem', error)}") from None
+    assert isinstance(given, DictConfig)
+    return given
+
+
+def _apply(given: DictConfig, override: str) -> list[str]:
+    """Returns the keys that it set, with list indices written as in `rewards.0.fn`."""
+    key, equals, text = override.partition("=")
+    if not key or not equals:
+        raise InputError(f"{override!r} is not an override; write key=value, as in run.steps=20")
+    try:
+        given.merge_with_dotlist([override])
+        value = yaml.safe_load(text)
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError, IndexError) as error:
+        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise InputError(f"{key}: cannot apply {override!r}: {cause}") from None
+    key = re.sub(r"\[(\d+)\]", r".\1", key)
+    return [f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key]
+
+
+def _typed(given: DictConfig) -> Config:
+    plain: Any = OmegaConf.to_container(given)
+    schema = OmegaConf.structured(Config)
+    _check_sections(plain, OmegaConf.to_container(schema), "")
+    # OmegaConf loses the index of a list item from its messages, so rewards are checked one by one first.
+    for index, reward in enumerate(plain.get("rewards", [])):
+        if not isinstance(reward, dict):
+            raise InputError(f"rewards[{index}]: must be a mapping such as {{fn: exact_match}}, not {reward!r}")
+        try:
+            OmegaConf.merge(OmegaConf.structured(RewardConfig), reward)
+        except OmegaConfBaseException as error:
+            raise _explain(error, f"rewards[{index}].") from None
+    algorithm = given.get("algorithm", {})
+    choices = {key: algorithm[key] for key in ("name", "advantage", "surrogate") if key in algorithm}
+    config = OmegaConf.to_object(OmegaConf.merge(schema, {"algorithm": preset_for(choices)}, given))
+    assert isinstance(config, Config)
+    return config
+
+
+def _check_sections(given: dict[Any, Any], schema: Any, prefix: str) -> None:
+    """Refuses a scalar where a section or list belongs, for which OmegaConf names no key."""
+    for key, value in given.items():
+        expected = schema.get(key)
+        interpolated = isinstance(value, str) and value.startswith("${")
+        if isinstance(expected, dict | list) and not isinstance(value, type(expected)) and not interpolated:
+            wanted = "a list" if isinstance(expected, list) else "a mapping of keys to values"
+            raise InputError(f"{prefix}{key}: must be {wanted}, not {value!r}")
+        if isinstance(expected, dict) and isinstance(value, dict):
+            _check_sections(value, expected, f"{prefix}{key}.")
+
+
+def _explain(error: OmegaConfBaseException, prefix: str = "") -> InputError:
+    cause = "is required" if isinstance(error, MissingMandatoryValue) else str(error).partition("\n")[0]
+    cause = re.sub(r"^Key '.*' not in '\w+'", "unknown key", cause)
+    return InputError(f"{prefix}{error.full_key or 'config'}: {cause}")
+
+
+def _anchor_paths(config: Config, folder: Path, overridden: set[str]) -> None:
+    """Makes paths absolute: against the config file's folder, unless they came from the command line."""
+
+    def path(key: str, value: str | Path) -> str:
+        typed = key == "run.dir" or key in overridden or key.partition(".")[0] in overridden
+        return os.path.normpath((Path.cwd() if typed else folder) / Path(value).expanduser())
+
+    def function(key: str, spec: str) -> str:
+        file = file_of(spec)
+        return spec if file is None else f"{path(key, file)}:{spec.rpartition(':')[2]}"
+
+    config.run.dir = path("run.dir", config.run.dir)
+    config.data.train = path("data.train", config.data.train)
+    if config.data.eval is not None:
+        config.data.eval = path("data.eval", config.data.eval)
+    model = path("model.path", config.model.path)
+    if Path(model).is_dir() or config.model.path.startswith((".", "~")):
+        config.model.path = model
+    config.algorithm.advantage = function("algorithm.advantage", config.algorithm.advantage)
+    config.algorithm.surrogate = function("algorithm.surrogate", config.algorithm.surrogate)
+    for index, reward in enumerate(config.rewards):
+        reward.fn = function(f"rewards.{index}.fn", reward.fn)
+
+
+def _escaped(value: Any) -> Any:
+    """Keeps a literal `${` in users' text from being read as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

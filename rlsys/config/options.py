@@ -1,0 +1,44 @@
+"""How a config field states its doc line and its valid values, and how those are enforced."""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import Field, field, fields, is_dataclass
+from typing import Any
+
+from rlsys.errors import InputError
+
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+
+
+def option(default: Any, doc: str, *, may_change: bool = False, **bounds: float) -> Any:
+    """A field. A callable default is a factory. `may_change` says that a run can resume with another value."""
+    assert bounds.keys() <= _BOUNDS.keys()
+    metadata = {"doc": doc, "bounds": bounds, "may_change": may_change}
+    if callable(default):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
+    """Every setting below a section, as (dotted key, field, value)."""
+    for spec in fields(section):
+        key, value = prefix + spec.name, getattr(section, spec.name)
+        if is_dataclass(value):
+            yield from leaves(value, f"{key}.")
+        elif isinstance(value, list) and value and is_dataclass(value[0]):
+            for index, item in enumerate(value):
+                yield from leaves(item, f"{key}[{index}].")
+        else:
+            yield key, spec, value
+
+
+def check_bounds(section: Any) -> None:
+    for key, spec, value in leaves(section):
+        if not isinstance(value, int | float):
+            continue
+        if not math.isfinite(value):
+            raise InputError(f"{key}: must be a finite number, not {value}")
+        for name, bound in spec.metadata["bounds"].items():
+            if not _BOUNDS[name](value, bound):
+                raise InputError(f"{key}: must be {name.replace('_', ' ')} {bound}, not {value}")

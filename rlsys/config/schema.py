@@ -1,0 +1,162 @@
+"""Every setting, with its default, its limits and its doc line. docs/config.md is generated from this file."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from omegaconf import MISSING
+
+from rlsys.config.algorithm import AlgorithmConfig
+from rlsys.config.options import option
+from rlsys.schedule import Schedule
+
+Amount = int | float | Literal["auto"]
+
+
+@dataclass
+class RunConfig:
+    dir: str = option("runs/default", "The run folder. The same command again resumes it.", may_change=True)
+    steps: int = option(100, "Training steps. Each trains one batch.", at_least=1, may_change=True)
+    seed: int = option(0, "Seeds the order of the prompts and all sampling.", at_least=0)
+    eval_every: int = option(
+        10, "Steps between evaluations; 0 evaluates only the first and the last.", at_least=0, may_change=True
+    )
+    checkpoint_every: int = option(
+        10, "Steps between checkpoints; 0 saves only at the end or when stopped.", at_least=0, may_change=True
+    )
+    keep_checkpoints: int = option(2, "How many of the newest checkpoints are kept.", at_least=1, may_change=True)
+    max_logged_samples: int = option(
+        256, "Most trajectories written to the sample logs for a step.", at_least=0, may_change=True
+    )
+
+
+@dataclass
+class ModelConfig:
+    # A model is recognised by content, so its path may change.
+    path: str = option(MISSING, "A hub name, or a folder with safetensors weights.", may_change=True)
+    precision: Literal["auto", "fp32", "bf16"] = option(
+        "auto", "The compute type; `auto` is bf16 on a GPU that has it, else fp32. Master weights are always float32."
+    )
+    micro_batch_tokens: int = option(
+        4096,
+        "Most tokens in one forward pass; a shared prefix counts once. Lower it to save memory.",
+        at_least=1,
+        may_change=True,
+    )
+    activation_checkpointing: bool = option(
+        False, "Recompute each layer in the backward pass, to save memory.", may_change=True
+    )
+    share_prefixes: bool = option(
+        True, "Compute shared prefixes once. Off runs separate sequences on the model's own attention.", may_change=True
+    )
+
+
+@dataclass
+class DataConfig:
+    # Data is recognised by content, so its paths may change.
+    train: str = option(MISSING, "A JSONL file of prompts.", may_change=True)
+    eval: str | None = option(None, "A JSONL file of held-out prompts.", may_change=True)
+    prompts_per_step: int = option(8, "Prompts in a batch.", at_least=1)
+    shuffle: bool = option(True, "Take each pass over the prompts in a new order.")
+    max_prompt_tokens: int = option(4096, "A longer prompt is refused, never cut.", at_least=1, may_change=True)
+    chat_template_args: dict[str, Any] = option(dict, "Passed to the chat template, such as `enable_thinking: false`.")
+
+
+@dataclass
+class RewardConfig:
+    fn: str = option(MISSING, "A built-in's name, `file.py:function` or `module:function`.")
+    weight: float = option(1.0, "Its share of the reward. 0 only logs it.")
+    name: str | None = option(None, "Its name in the metrics; by default the function's.")
+    args: dict[str, Any] = option(dict, "Further keyword arguments for the function.")
+    timeout: float = option(300.0, "Seconds that it may take over one group.", above=0, may_change=True)
+
+
+@dataclass
+class RolloutConfig:
+    engine: Literal["auto", "torch"] = option("auto", "What runs the model; `auto` is torch.", may_change=True)
+    proposer: Literal["sample"] = option("sample", "How candidates are chosen.")
+    group_size: int = option(8, "Trajectories for each prompt.", at_least=1)
+    max_new_tokens: int = option(256, "A completion is truncated at this length.", at_least=1)
+    min_new_tokens: int = option(0, "Tokens that come before an end token or a stop string may end it.", at_least=0)
+    temperature: float = option(1.0, "Divides the logits, in sampler, reference and learner alike.", above=0)
+    top_p: float = option(1.0, "Sample from the likeliest classes that hold this much mass.", above=0, at_most=1)
+    top_k: int | None = option(None, "Sample from this many likeliest classes.", at_least=1)
+    stop: list[str] = option(list, "Strings that end a completion. The string stays in it, and is trained.")
+    tie_retries: int = option(0, "How often a group whose rewards all tie is replaced by another prompt's.", at_least=0)
+    max_sequences: int = option(
+        256, "Most sequences that a worker decodes at once; a group is never split.", at_least=1, may_change=True
+    )
+
+
+@dataclass
+class EvalConfig:
+    temperature: float = option(0.0, "0 is greedy. Above 0, `rollout.top_p` and `top_k` apply too.", at_least=0)
+    group_size: int = option(1, "Completions for each held-out prompt.", at_least=1)
+
+
+@dataclass
+class OptimizerConfig:
+    lr: float = option(1e-6, "AdamW's peak learning rate.", at_least=0)
+    beta1: float = option(0.9, "Decay of the gradient's mean.", at_least=0, below=1)
+    beta2: float = option(0.999, "Decay of the gradient's square.", at_least=0, below=1)
+    eps: float = option(1e-8, "Added to AdamW's denominator.", above=0)
+    weight_decay: float = option(0.0, "Decoupled weight decay, on every parameter.", at_least=0)
+    max_grad_norm: float = option(1.0, "The gradient is clipped to this norm; 0 turns clipping off.", at_least=0)
+    warmup_steps: int = option(0, "Steps over which the rate rises in a line to `lr`.", at_least=0)
+    decay: Literal["constant", "linear", "cosine"] = option("constant", "How the rate falls after the warm-up.")
+    final_lr_ratio: float = option(0.0, "The share of `lr` at which the decay ends.", at_least=0, at_most=1)
+    max_skipped_updates: int = option(
+        3, "This many non-finite gradients in a row end the run.", at_least=1, may_change=True
+    )
+
+
+@dataclass
+class SyncConfig:
+    interval: int = option(1, "Rollout takes new weights every this many steps.", at_least=1)
+    offset: int = option(0, "Steps by which rollout runs ahead. From 1 on, it overlaps the learner.", at_least=0)
+    offline: bool = option(False, "Generate every batch with the starting weights.")
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.interval, self.offset, self.offline)
+
+
+@dataclass
+class RoleConfig:
+    workers: int = option(1, "How many actors.", at_least=1, may_change=True)
+    cpus: Amount = option("auto", "Cores for each; `auto` shares those there are.", above=0, may_change=True)
+    gpus: Amount = option("auto", "Cards for each; fractions share one.", at_least=0, at_most=1, may_change=True)
+
+
+@dataclass
+class LearnerConfig(RoleConfig):
+    zero_stage: int = option(2, "DeepSpeed's ZeRO stage.", at_least=0, at_most=3, may_change=True)
+
+
+@dataclass
+class ClusterConfig:
+    address: str | None = option(
+        None, "A Ray head's `host:port`. null: the cluster of this job, else an embedded one.", may_change=True
+    )
+    start_timeout: float = option(
+        900.0, "Seconds that the actors may take to be placed and load the model.", above=0, may_change=True
+    )
+    rollout: RoleConfig = field(default_factory=RoleConfig)
+    reference: RoleConfig = field(default_factory=RoleConfig)
+    reward: RoleConfig = field(default_factory=RoleConfig)
+    learner: LearnerConfig = field(default_factory=LearnerConfig)
+
+
+@dataclass
+class Config:
+    """A whole job. Make one with `rlsys.load_config`."""
+
+    run: RunConfig = field(default_factory=RunConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    rewards: list[RewardConfig] = field(default_factory=list)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    sync: SyncConfig = field(default_factory=SyncConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)

@@ -1,0 +1,93 @@
+"""Reading users' text files, and writing so that a kill at any moment leaves the old state or the new."""
+
+import codecs
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+PARTIAL = ".partial-"
+
+# UTF-32 first: its little-endian mark starts with UTF-16's.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 file, or of any Unicode file with a byte-order mark. Raises ValueError with the cause."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    encoding = next((name for name, marks in _MARKS.items() if raw.startswith(marks)), "utf-8-sig")
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: not valid Unicode text; save the file as UTF-8") from error
+    if "\0" in text:
+        raise ValueError(f"{path} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = partial_name(path)
+    partial.write_text(text, encoding="utf-8")
+    _sync(partial)
+    partial.replace(path)
+    _sync(path.parent)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def partial_name(path: Path) -> Path:
+    """Unique, because a worker of a killed run may still be writing to the last one."""
+    return path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes `path` once it is whole and on disk."""
+    partial = partial_name(path)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for file in [*partial.rglob("*"), partial]:
+            _sync(file)
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    if path.exists():
+        remove_folder(path)
+    partial.rename(path)
+    _sync(path.parent)
+
+
+def remove_folder(path: Path) -> None:
+    """Renames first, so that half a folder is never taken for a whole one."""
+    shutil.rmtree(path.rename(partial_name(path)))
+
+
+def remove_partials(folder: Path) -> None:
+    for path in folder.glob(f"{PARTIAL}*"):
+        if path.is_dir():
+            # A worker of a killed run may still add files. What stays goes at the next start.
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

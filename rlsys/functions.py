@@ -1,0 +1,58 @@
+"""Users' functions, named in the config as `file.py:function` or `module:function`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlsys.errors import InputError
+
+
+def file_of(spec: str) -> Path | None:
+    """The file that a spec names, if it names one."""
+    source = spec.rpartition(":")[0]
+    return Path(source) if source.endswith(".py") else None
+
+
+def load_function(spec: str, key: str) -> Callable[..., Any]:
+    """`key` is the config key that holds `spec`, for messages."""
+    source, _, name = spec.rpartition(":")
+    file = file_of(spec)
+    if file is not None and not file.is_file():
+        raise InputError(f"{key}: no file {file}")
+    try:
+        if file is None:
+            _search(Path.cwd())
+        module = importlib.import_module(source) if file is None else _import_file(file)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{key}: importing {source} failed with {type(error).__name__}: {error}") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise InputError(f"{key}: {source} has no function {name!r}")
+    return function
+
+
+def _import_file(file: Path) -> ModuleType:
+    # Named by path, so that a user's `rewards.py` or `math.py` hides no other module.
+    name = f"rlsys_user_{hashlib.sha256(str(file.resolve()).encode()).hexdigest()[:12]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    _search(file.parent)
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,1 @@
+"""The update: from scored groups to new weights, on DeepSpeed."""

@@ -1,0 +1,88 @@
+"""The `algorithm` section as functions."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlsys import objectives
+from rlsys.config import Config
+from rlsys.config.algorithm import AlgorithmConfig
+from rlsys.errors import InputError, RunError
+from rlsys.functions import load_function
+from rlsys.seeding import Stream, stream_seed
+
+
+class Algorithm:
+    def __init__(self, config: Config) -> None:
+        self.config = settings = config.algorithm
+        self._seed, self._max_steps = config.run.seed, config.rollout.max_new_tokens
+        self.has_critic = settings.advantage == "gae"
+        self._group_advantage = None if self.has_critic else _function(settings, "advantage", arguments=1)
+        self._surrogate = _function(settings, "surrogate", arguments=3)
+        self.objective = objectives.Objective(
+            self._surrogate,
+            beta=settings.reference.beta,
+            entropy_coef=settings.entropy_coef,
+            importance_cap=settings.importance_cap,
+            value_coef=settings.value_coef or 0.0,
+            value_clip=settings.value_clip,
+        )
+
+    @property
+    def needs_advantage(self) -> bool:
+        """Whether a trajectory with an advantage of 0 is sure to have no gradient."""
+        settings = self.config
+        regularized = settings.regularizer not in (None, "none") and bool(settings.regularizer_coef)
+        other_terms = self.has_critic or regularized or settings.reference.beta or settings.entropy_coef
+        return not other_terms and ":" not in settings.surrogate
+
+    def advantages(self, rewards: Sequence[float], batch: int, slot: int) -> list[float]:
+        """From the rewards of a group's scored trajectories. With a critic they come later, for each step."""
+        if self._group_advantage is None or not rewards:
+            return [0.0] * len(rewards)
+        # An advantage may draw at random, and every rank must get the same one.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(stream_seed(self._seed, Stream.ADVANTAGE, batch, slot))
+            result = self._group_advantage(torch.tensor(rewards, dtype=torch.float64))
+        if not isinstance(result, Tensor) or result.shape != (len(rewards),) or not result.isfinite().all():
+            raise RunError(
+                f"algorithm.advantage: must return a tensor of {len(rewards)} finite numbers, "
+                f"but for the rewards {list(rewards)} it gave {result!r:.200}"
+            )
+        return result.tolist()
+
+    def step_weights(self, counts: Sequence[int]) -> list[float]:
+        if not counts:
+            return []
+        return objectives.step_weights(torch.tensor(counts), self.config.reduction, max_steps=self._max_steps).tolist()
+
+    def rehearse(self) -> None:
+        """Tries users' functions on a made-up group, so that a fault in one shows before a model loads."""
+        logprobs = torch.tensor([[-1.0], [-2.0]], requires_grad=True)
+        targets = objectives.StepTargets(torch.tensor([1.0, -1.0]), torch.ones(2))
+        part = "advantage"
+        try:
+            self.advantages([1.0, 0.0], 0, 0)
+            part = "surrogate"
+            objectives.Objective(self._surrogate).policy_loss(objectives.StepScores(logprobs), targets).backward()
+        except RunError as error:
+            raise InputError(str(error)) from error
+        except Exception as error:
+            raise InputError(f"algorithm.{part}: a trial call failed with {type(error).__name__}: {error}") from error
+
+
+def _function(settings: AlgorithmConfig, part: str, arguments: int) -> Callable[..., Any]:
+    name = getattr(settings, part)
+    function = load_function(name, f"algorithm.{part}") if ":" in name else getattr(objectives, name)
+    options = dict(settings.options_of(part))
+    if name == "clipped":
+        del options["ratio"]  # it chooses the ratio that the surrogate is given
+    try:
+        inspect.signature(function).bind(*range(arguments), **options)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"algorithm.{part}: cannot call {name} with {arguments} tensors: {error}") from None
+    return partial(function, **options)

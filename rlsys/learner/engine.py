@@ -1,0 +1,170 @@
+"""DeepSpeed behind the few calls that the learner needs, the same for every ZeRO stage and precision."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed import utils as fragments
+from torch import Tensor, nn
+
+from rlsys.config.schema import OptimizerConfig
+
+T = TypeVar("T")
+
+# What is kept for each parameter: its float32 master weights, and AdamW's two moments.
+STATES = ("weights", "exp_avg", "exp_avg_sq")
+
+# Small buckets are reused from the cache on a CPU; DeepSpeed's default would allocate 2 GB for each.
+_BUCKET_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """How a rank finds the others. A file, because torch's TCP store listens on every interface."""
+
+    file: str
+    rank: int = 0
+    ranks: int = 1
+
+
+def join_ranks(rendezvous: Rendezvous, device: torch.device) -> None:
+    if dist.is_initialized():
+        return
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # This operator is compiled at start-up, and we need no compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    os.environ.update(RANK=str(rendezvous.rank), WORLD_SIZE=str(rendezvous.ranks), LOCAL_RANK="0")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    store = dist.FileStore(rendezvous.file, rendezvous.ranks)
+    dist.init_process_group(backend, store=store, rank=rendezvous.rank, world_size=rendezvous.ranks)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+
+
+class ZeroEngine:
+    """All methods are collective: every rank calls them, in the same order."""
+
+    def __init__(self, module: nn.Module, external: Sequence[Tensor], config: OptimizerConfig, stage: int) -> None:
+        """`external` are the parameters that `module.forward` reads outside the modules that own them."""
+        self.rank, self.ranks, self._stage = dist.get_rank(), dist.get_world_size(), stage
+        self._parameters = dict(module.named_parameters())
+        self.shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
+        first = next(module.parameters())
+        self.dtype, self._device = first.dtype, first.device
+
+        # DeepSpeed clips and skips non-finite gradients itself, except in plain float32 data parallelism.
+        guarded = stage == 0 and self.dtype == torch.float32
+        # One parameter group: with more, DeepSpeed gives access to the moments of the first alone.
+        optimizer = partial(_GuardedAdamW, max_grad_norm=config.max_grad_norm) if guarded else torch.optim.AdamW
+        self._adam = optimizer(
+            list(self._parameters.values()),
+            betas=(config.beta1, config.beta2),
+            eps=config.eps,
+            weight_decay=config.weight_decay,
+            fused=True,
+        )
+        settings = self._settings(0.0 if guarded else config.max_grad_norm)
+        self._engine = deepspeed.initialize(model=module, optimizer=self._adam, config=settings)[0]
+        if stage == 3:
+            for parameter in external:
+                deepspeed.zero.register_external_parameter(module, parameter)
+        # At stage 0 the optimiser holds one whole master tensor a parameter, in the order that it was given them.
+        self._masters = dict(zip(self.shapes, self._adam.param_groups[0]["params"], strict=True)) if stage == 0 else {}
+
+    def forward(self, *inputs: Any) -> Tensor:
+        return self._engine(*inputs)
+
+    def backward(self, loss: Tensor) -> None:
+        """`loss` is this rank's part of a sum, and DeepSpeed takes the mean over ranks."""
+        self._engine.backward(loss * self.ranks)
+
+    def step(self, lr: float) -> float | None:
+        """Applies what has accumulated. Returns the gradient's norm before clipping, or None for a skipped update."""
+        self._adam.param_groups[0]["lr"] = lr
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        values = [value] * self.ranks
+        if self.ranks > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def compute_weights(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """Whole parameters in the compute type. They may be views, which the next step changes."""
+        parameters = [self._parameters[name] for name in names]
+        with deepspeed.zero.GatheredParameters(parameters, enabled=self._stage == 3):
+            copy = self._stage == 3
+            return {name: p.detach().to("cpu", copy=copy) for name, p in zip(names, parameters, strict=True)}
+
+    def read(self, name: str, state: str) -> Tensor:
+        """One of a parameter's STATES, whole and in float32."""
+        parameter = self._parameters[name]
+        if self._stage == 0:
+            return self._whole(name, state).to("cpu", copy=True)
+        if state == "weights":
+            return fragments.safe_get_full_fp32_param(parameter).cpu()
+        return fragments.safe_get_full_optimizer_state(parameter, state).cpu()
+
+    @torch.no_grad()
+    def write(self, name: str, state: str, value: Tensor) -> None:
+        """The reverse of `read`. Compute weights follow at the next step."""
+        parameter, value = self._parameters[name], value.to(self._device)
+        if self._stage == 0:
+            self._whole(name, state).copy_(value)
+            return
+        set_weights, set_moment = fragments.safe_set_full_fp32_param, fragments.safe_set_full_optimizer_state
+        if self._stage == 3:
+            # DeepSpeed's whole-tensor setters fail where the ranks do not divide the size.
+            set_weights, set_moment = fragments.safe_set_local_fp32_param, fragments.safe_set_local_optimizer_state
+            value = nn.functional.pad(value.flatten(), (0, -value.numel() % self.ranks)).chunk(self.ranks)[self.rank]
+        if state == "weights":
+            set_weights(parameter, value)
+        else:
+            set_moment(parameter, value, state)
+
+    def set_update_count(self, count: int) -> None:
+        """AdamW corrects its moments by this count."""
+        for state in self._adam.state.values():
+            state["step"].fill_(count)
+
+    def _whole(self, name: str, state: str) -> Tensor:
+        master = self._masters[name]
+        return master.detach() if state == "weights" else self._adam.state[master][state]
+
+    def _settings(self, max_grad_norm: float) -> dict[str, Any]:
+        bucket = _BUCKET_ELEMENTS[self._device.type]
+        settings = {
+            "train_micro_batch_size_per_gpu": 1,
+            "managed_gradient_accumulation": False,
+            "gradient_clipping": max_grad_norm,
+            "bf16": {"enabled": self.dtype == torch.bfloat16},
+            "zero_optimization": {"stage": self._stage, "overlap_comm": False, "reduce_bucket_size": bucket},
+        }
+        # Stage 0 has no float32 accumulator.
+        return settings | ({"data_types": {"grad_accum_dtype": "fp32"}} if self._stage else {})
+
+
+class _GuardedAdamW(torch.optim.AdamW):
+    """Clips, and skips a non-finite gradient. DeepSpeed reads `overflow` and `_global_grad_norm` after a step."""
+
+    def __init__(self, parameters: Any, max_grad_norm: float, **options: Any) -> None:
+        super().__init__(parameters, **options)
+        self._max_grad_norm = max_grad_norm or math.inf
+        self.overflow, self._global_grad_norm = False, 0.0
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        parameters = self.param_groups[0]["params"]
+        norms = [torch.linalg.vector_norm(p.grad, dtype=torch.float64) for p in parameters if p.grad is not None]
+        norm = torch.stack(norms).norm().float()
+        self.overflow, self._global_grad_norm = not norm.isfinite(), float(norm)
+        if not self.overflow:
+            nn.utils.clip_grads_with_norm_(parameters, self._max_grad_norm, norm)
+            super().step()

@@ -1,0 +1,93 @@
+"""The module that DeepSpeed wraps. All use of parameters happens inside its `forward`, as ZeRO-3 needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from rlsys.arrays import to_tensor
+from rlsys.config import Config
+from rlsys.objectives import Objective, Statistics, StepScores, StepTargets, sampled_divergence, score_logits
+from rlsys.policies.head import Head
+from rlsys.policies.packing import MicroBatch
+from rlsys.policies.payload import Payload, choose_payload
+from rlsys.policies.policy import Policy
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """The steps of one kind in a micro-batch."""
+
+    choices: Tensor  # [steps, factors]
+    targets: StepTargets
+    reference: Tensor | None  # [steps, ...], as the payload has it
+    scored_before: bool  # whether `targets.old_logprobs` are the learner's own
+
+
+class LearnerModule(nn.Module):
+    def __init__(self, policy: Policy, config: Config, objective: Objective, *, critic: bool) -> None:
+        super().__init__()
+        self.policy = policy
+        self._objective = objective
+        self._temperature = config.rollout.temperature
+        self._divergence = config.algorithm.reference.divergence
+        heads = policy.heads()
+        self._payloads = {kind: choose_payload(config.algorithm.reference, head) for kind, head in heads.items()}
+        self._reference_heads: dict[str, Head] = {}
+        self.value_head = None
+        if critic:
+            weight = next(iter(heads.values())).weight
+            self.value_head = nn.Linear(weight.shape[1], 1, device=weight.device, dtype=weight.dtype)
+            # Zeros: every rank starts alike, and the first advantages are the plain returns.
+            nn.init.zeros_(self.value_head.weight)
+            nn.init.zeros_(self.value_head.bias)
+
+    def head_parameters(self) -> list[Tensor]:
+        """Those that `forward` reads without calling the module that owns them."""
+        return [part for head in self.policy.heads().values() for part in (head.weight, head.bias) if part is not None]
+
+    def set_reference_heads(self, heads: dict[str, dict]) -> None:
+        for kind, given in heads.items():
+            tensors = {name: to_tensor(given[name]).clone() for name in ("weight", "bias") if given[name] is not None}
+            self._reference_heads[kind] = Head(**given | tensors).to(self.policy.device)
+
+    def forward(self, micro: MicroBatch, work: Callable[[str, Head, Tensor, Tensor | None], Tensor]) -> Tensor:
+        """Sums `work(kind, head, hidden, values)` over the kinds. Every head runs, even with no steps to score."""
+        hidden = self.policy(micro.tree)
+        results = []
+        for kind, head in self.policy.heads(self._temperature).items():
+            states = hidden[micro.nodes[kind]]
+            values = None if self.value_head is None else self.value_head(states)[:, 0].float()
+            results.append(work(kind, head, states, values))
+        return torch.stack(results).sum()
+
+    def loss(
+        self, lessons: dict[str, Lesson], statistics: Statistics, kind: str, head: Head, hidden: Tensor, values: Tensor
+    ) -> Tensor:
+        """The `work` of a training pass, once its first two arguments are bound."""
+        lesson = lessons[kind]
+
+        def chunk_loss(rows: slice, logits: Tensor) -> Tensor:
+            reference = None if lesson.reference is None else lesson.reference[rows]
+            scores, targets = self._score(kind, logits, lesson.choices[rows], reference), lesson.targets.select(rows)
+            first = targets.old_logprobs if lesson.scored_before else scores.logprobs.detach()
+            assert first is not None and targets.sampler_logprobs is not None
+            statistics.pool("policy/logprob_gap", (first - targets.sampler_logprobs).abs().mean(-1))
+            statistics.pool("policy/logprob", first.mean(-1))
+            return self._objective.policy_loss(scores, targets, statistics, kind)
+
+        loss = head.loss(hidden, chunk_loss)
+        return loss if values is None else loss + self._objective.critic_loss(values, lesson.targets, statistics)
+
+    def _score(self, kind: str, logits: Tensor, choices: Tensor, reference: Tensor | None) -> StepScores:
+        entropy, payload = bool(self._objective.entropy_coef), self._payloads[kind]
+        if reference is None:
+            return score_logits(logits, choices, entropy=entropy)
+        if payload is Payload.LOGPROBS:
+            scores = score_logits(logits, choices, entropy=entropy)
+            divergence = sampled_divergence(scores.logprobs, reference, self._divergence)
+            return StepScores(scores.logprobs, divergence, scores.entropy)
+        if payload is Payload.HIDDEN:
+            reference = self._reference_heads[kind].logits(reference)
+        return score_logits(logits, choices, reference_logits=reference, divergence=self._divergence, entropy=entropy)

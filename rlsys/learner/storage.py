@@ -1,0 +1,62 @@
+"""The tensor files of a checkpoint, and exporting a model from them. They hold whole tensors, so any topology loads."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from rlsys.arrays import to_array, to_tensor
+from rlsys.errors import InputError
+from rlsys.files import atomic_folder
+from rlsys.model_files import locate_model
+from rlsys.policies.loading import load_model
+from rlsys.policies.policy import Policy
+from rlsys.policies.tokenizer import Tokenizer
+from rlsys.policies.weights import Bucket, load_buckets
+
+POLICY = "policy."  # starts the names of the policy's parameters, as against the critic's
+
+
+def write_part(folder: Path, name: str, index: int, tensors: Mapping[str, Tensor]) -> None:
+    save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / f"{name}-{index:05}.safetensors")
+
+
+def part_files(folder: Path, name: str) -> list[Path]:
+    return sorted(folder.glob(f"{name}-?????.safetensors"))
+
+
+def read_part(file: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(file)
+    except SafetensorError as error:
+        raise InputError(f"run.dir: {file} is damaged: {error}") from error
+
+
+def policy_buckets(checkpoint: Path) -> Iterator[Bucket]:
+    """The policy's float32 master weights."""
+    for file in part_files(checkpoint, "weights"):
+        tensors = read_part(file)
+        yield {name.removeprefix(POLICY): to_array(tensors[name]) for name in tensors if name.startswith(POLICY)}
+
+
+def write_version(checkpoint: Path, version: int, buckets: Iterable[Bucket]) -> None:
+    for index, bucket in enumerate(buckets):
+        write_part(checkpoint, f"version-{version}", index, {name: to_tensor(array) for name, array in bucket.items()})
+
+
+def read_version(checkpoint: Path, version: int) -> Iterator[Bucket]:
+    for file in part_files(checkpoint, f"version-{version}"):
+        yield {name: to_array(tensor) for name, tensor in read_part(file).items()}
+
+
+def export_model(model_path: str, checkpoint: Path, destination: Path) -> None:
+    """Writes a folder for `from_pretrained`. In float32, because bf16 would round small updates away."""
+    source = locate_model(model_path)
+    policy = Policy(load_model(source, torch.float32))
+    load_buckets(policy, policy_buckets(checkpoint))
+    with atomic_folder(destination) as folder:
+        policy.model.save_pretrained(folder)
+        Tokenizer(source).save(folder)

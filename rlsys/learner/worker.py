@@ -1,0 +1,144 @@
+"""What a learner actor does. It is one DeepSpeed rank: all ranks get the same calls in the same order."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+
+from rlsys.arrays import to_array
+from rlsys.config import Config
+from rlsys.errors import InputError, RunError
+from rlsys.learner.algorithm import Algorithm
+from rlsys.learner.engine import STATES, Rendezvous, ZeroEngine, join_ranks
+from rlsys.learner.learning_rate import learning_rate
+from rlsys.learner.module import LearnerModule
+from rlsys.learner.shares import Example, Rewards, plan_updates, share_of
+from rlsys.learner.storage import POLICY, part_files, read_part, write_part, write_version
+from rlsys.learner.update import Update
+from rlsys.objectives import Statistics
+from rlsys.policies.loading import load_policy
+from rlsys.policies.weights import Bucket, plan_buckets
+from rlsys.trajectory import Group, ReferenceScores
+
+# The advantage of each trained trajectory, by (slot of its group, place in the group).
+Advantages = dict[tuple[int, int], float]
+
+
+@dataclass
+class Counters:
+    """The learner's state besides its tensors."""
+
+    version: int = 0
+    updates: int = 0
+    skipped_in_a_row: int = 0
+
+
+class LearnerWorker:
+    def __init__(self, config: Config, rendezvous: Rendezvous) -> None:
+        self._config, self._algorithm = config, Algorithm(config)
+        self.policy = load_policy(config.model)
+        if config.model.activation_checkpointing:
+            self.policy.checkpoint_activations()
+        join_ranks(rendezvous, self.policy.device)
+        self.module = LearnerModule(self.policy, config, self._algorithm.objective, critic=self._algorithm.has_critic)
+        stage = config.cluster.learner.zero_stage
+        self.engine = ZeroEngine(self.module, self.module.head_parameters(), config.optimizer, stage)
+        self._counters = Counters()
+        shapes, size = self.engine.shapes, self.engine.dtype.itemsize
+        self.buckets = plan_buckets({name: s.numel() * size for name, s in shapes.items() if name.startswith(POLICY)})
+        self._parts = plan_buckets({name: shape.numel() * 4 for name, shape in shapes.items()})
+        self._idle_step()
+
+    def train(
+        self, groups: Sequence[Group], rewards: Sequence[Rewards], references: Sequence[ReferenceScores] | None
+    ) -> tuple[dict[str, float], Advantages]:
+        """Trains the next batch, and returns its metrics. A rank reads only the `references` of its own share."""
+        algorithm, batch = self._algorithm, self._counters.version
+        planned = plan_updates(algorithm, batch, groups, rewards)
+        updates = [self._update(examples, references) for examples in planned]
+        stale = any(group.version != batch for group in groups)
+        for update in updates:
+            update.prepare(stale=stale, alone=len(updates) * algorithm.config.epochs == 1)
+
+        lr = learning_rate(self._config.optimizer, batch, self._config.run.steps)
+        summaries, norms = [], []
+        for number, update in enumerate(updates * algorithm.config.epochs):
+            statistics = Statistics()
+            for totals in self.engine.gather(update.accumulate(moved=stale or number > 0).totals()):
+                statistics.merge(totals)
+            summaries.append(statistics.summary())
+            norms.append(self._step(lr))
+        self._counters.version += 1
+
+        advantages = {(e.slot, e.member): e.advantage for examples in planned for e in examples}
+        if algorithm.has_critic:
+            own = [pair for u in updates for pair in zip(u.examples, u.mean_advantages(), strict=True)]
+            for part in self.engine.gather({(e.slot, e.member): advantage for e, advantage in own}):
+                advantages |= part
+        return _metrics(summaries, norms, len(updates)) | {"lr": lr}, advantages
+
+    def weights(self, index: int) -> Bucket | None:
+        """One of `buckets`, from rank 0."""
+        tensors = self.engine.compute_weights(self.buckets[index])
+        return None if self.engine.rank else {name.removeprefix(POLICY): to_array(t) for name, t in tensors.items()}
+
+    def save(self, folder: Path, versions: Mapping[int, Iterable[Bucket]]) -> dict[str, int]:
+        """Writes the tensor files of a checkpoint, older `versions` included. Returns what `restore` also needs."""
+        for state in STATES:
+            for index, names in enumerate(self._parts):
+                tensors = {name: self.engine.read(name, state) for name in names}
+                if self.engine.rank == 0:
+                    write_part(folder, state, index, tensors)
+        for version, buckets in versions.items() if self.engine.rank == 0 else ():
+            write_version(folder, version, buckets)
+        return asdict(self._counters)
+
+    def restore(self, folder: Path, counters: Mapping[str, int]) -> None:
+        self._counters = Counters(**counters)
+        for state in STATES:
+            waiting = dict(self.engine.shapes)
+            for file in part_files(folder, state):
+                for name, tensor in read_part(file).items():
+                    if waiting.pop(name, None) != tensor.shape:
+                        raise InputError(f"run.dir: {file} holds {name}, which does not fit the model")
+                    self.engine.write(name, state, tensor)
+            if waiting:
+                raise InputError(f"run.dir: {folder} lacks the {state} of {next(iter(waiting))}")
+            if state == "weights":
+                self._idle_step()
+
+    def _update(self, examples: Sequence[Example], references: Sequence[ReferenceScores] | None) -> Update:
+        useful = [example for example in examples if example.advantage or not self._algorithm.needs_advantage]
+        share = share_of(useful, self.engine.rank, self.engine.ranks)
+        budget = self._config.model.micro_batch_tokens
+        return Update(self.module, self.engine, self._algorithm, share, references, budget)
+
+    def _step(self, lr: float) -> float | None:
+        norm, counters = self.engine.step(lr), self._counters
+        counters.updates += norm is not None
+        counters.skipped_in_a_row = counters.skipped_in_a_row + 1 if norm is None else 0
+        if counters.skipped_in_a_row >= self._config.optimizer.max_skipped_updates:
+            raise RunError(
+                f"the gradient was not finite in {counters.skipped_in_a_row} updates in a row, the last at step "
+                f"{counters.version + 1}; check the size of the rewards, or lower optimizer.lr"
+            )
+        return norm
+
+    def _idle_step(self) -> None:
+        """A step that moves nothing. It makes AdamW's state, and copies the master weights to the compute weights."""
+        update = self._update([], None)
+        update.prepare(stale=False, alone=True)
+        update.accumulate(moved=False)
+        if self.engine.step(lr=0.0) is None:
+            raise InputError("model.path: the model's activations are not finite; its weights may be damaged")
+        self.engine.set_update_count(self._counters.updates)
+
+
+def _metrics(summaries: list[dict[str, float]], norms: list[float | None], mini_batches: int) -> dict[str, float]:
+    """Means over the updates of a batch; counts of steps are those of one pass over it."""
+    metrics = {"policy/logprob_gap": 0.0}
+    for name in dict.fromkeys(name for summary in summaries for name in summary):
+        mean = fmean(summary[name] for summary in summaries if name in summary)
+        metrics[name] = round(mean * mini_batches) if name.endswith("/steps") else mean
+    applied = [norm for norm in norms if norm is not None]
+    return metrics | {"grad_norm": fmean(applied or [float("nan")]), "skipped_updates": len(norms) - len(applied)}

@@ -1,0 +1,99 @@
+"""The training loop."""
+
+import asyncio
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from rlsys.cluster.collection import Collector
+from rlsys.cluster.learners import Learners
+from rlsys.cluster.pool import cancel
+from rlsys.cluster.workers import Workers
+from rlsys.outcomes import Batch
+from rlsys.plan import Plan
+from rlsys.reporting.rows import batch_metrics, eval_metrics, eval_sample_rows, sample_rows
+from rlsys.reporting.terminal import Terminal
+from rlsys.runs.checkpoints import Checkpoint
+from rlsys.runs.folder import RunFolder
+from rlsys.runs.logs import EVAL_SAMPLES, METRICS, SAMPLES
+from rlsys.timing import Stopwatch
+
+
+class Loop:
+    """Batch b is trained by version b of the weights, in step b + 1."""
+
+    def __init__(self, plan: Plan, workers: Workers, folder: RunFolder, terminal: Terminal) -> None:
+        self._plan, self._folder, self._terminal = plan, folder, terminal
+        self._run, self._schedule = plan.config.run, plan.config.sync.schedule
+        self._collector, self._learners = Collector(plan, workers), Learners(workers)
+        self._in_flight: dict[int, asyncio.Task[Batch]] = {}
+
+    async def run(self, resumed: Checkpoint | None, should_stop: Callable[[], bool]) -> int:
+        """Trains up to `run.steps`, or until `should_stop`. Returns the step that it reached, which is saved."""
+        step = await self._start(resumed)
+        try:
+            while step < self._run.steps:
+                watch = Stopwatch()
+                with watch.phase("step"):
+                    await self._launch(step)
+                    with watch.phase("wait"):
+                        batch = await self._in_flight.pop(step)
+                    with watch.phase("learn"):
+                        learned, advantages = await self._learners.train(batch)
+                    step += 1
+                    with watch.phase("publish"):
+                        await self._learners.keep_only(self._schedule.needed(step))
+                self._log_samples(SAMPLES, sample_rows(batch, step, advantages))
+                held_out = await self._evaluate(step, watch) if self._due(step, self._run.eval_every) else {}
+                self._log(step, batch_metrics(batch, step) | learned | held_out, batch.seconds | watch.seconds)
+                if (stopping := should_stop()) or self._due(step, self._run.checkpoint_every):
+                    await self._save(step)
+                if stopping:
+                    break
+        finally:
+            await cancel(*self._in_flight.values())
+        if step == self._run.steps:
+            await self._learners.export(self._folder.checkpoints.open(step), self._folder.model)
+            self._folder.mark_exported(step)
+        return step
+
+    async def _start(self, resumed: Checkpoint | None) -> int:
+        step = resumed.step if resumed else 0
+        if resumed:
+            await self._learners.restore(resumed)
+        await self._learners.keep_only(self._schedule.needed(step))
+        if not resumed and self._plan.held_out:
+            watch = Stopwatch()
+            self._log(0, await self._evaluate(0, watch), watch.seconds)
+        return step
+
+    async def _launch(self, step: int) -> None:
+        """Starts every batch that the schedule lets run beside this step."""
+        for batch in self._schedule.startable(step, self._run.steps):
+            if batch not in self._in_flight:
+                weights = await self._learners.publish(self._schedule.version(batch))
+                self._in_flight[batch] = asyncio.create_task(self._collector.collect(batch, weights))
+
+    async def _evaluate(self, step: int, watch: Stopwatch) -> dict[str, Any]:
+        if not self._plan.held_out:
+            return {}
+        with watch.phase("eval"):
+            groups = await self._collector.evaluate(await self._learners.publish(step))
+        self._log_samples(EVAL_SAMPLES, eval_sample_rows(groups, step))
+        return eval_metrics(groups)
+
+    async def _save(self, step: int) -> None:
+        with self._folder.checkpoints.writing(step, self._run.keep_checkpoints) as checkpoint:
+            await self._learners.save(checkpoint, self._schedule.needed(step))
+            checkpoint.log_sizes = self._folder.logs.flush()
+
+    def _due(self, step: int, every: int) -> bool:
+        return step == self._run.steps or (every > 0 and step % every == 0)
+
+    def _log(self, step: int, metrics: dict[str, Any], seconds: dict[str, float]) -> None:
+        row = {"step": step} | metrics | {f"time/{phase}": seconds[phase] for phase in sorted(seconds)}
+        self._folder.logs.append(METRICS, [row])
+        self._terminal.step(row)
+
+    def _log_samples(self, log: str, rows: Any) -> None:
+        self._folder.logs.append(log, islice(rows, self._run.max_logged_samples))

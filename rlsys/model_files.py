@@ -1,0 +1,79 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+import hashlib
+import json
+import math
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+from safetensors import SafetensorError, safe_open
+
+from rlsys.errors import InputError
+
+_WANTED = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
+_SAMPLE_BYTES = 1 << 20
+
+
+def locate_model(path: str) -> Path:
+    """The folder of a model. A hub model that is whole in the cache is used without asking the hub."""
+    folder = Path(path) if Path(path).is_dir() else _from_hub(path)
+    if missing := _missing(folder):
+        raise InputError(f"model.path: {path} has no {missing}")
+    return folder
+
+
+def parameter_count(folder: Path) -> int:
+    total = 0
+    for file in _weight_files(folder):
+        try:
+            with safe_open(file, "numpy") as tensors:
+                total += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
+        except SafetensorError as error:
+            raise InputError(f"model.path: {file} is damaged: {error}") from error
+    return total
+
+
+def model_fingerprint(folder: Path) -> str:
+    """Tells models apart by the head, middle and tail of each weight file, so it is quick at any size."""
+    digest = hashlib.sha256()
+    for file in _weight_files(folder):
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for offset in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
+                stream.seek(offset)
+                digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _from_hub(name: str) -> Path:
+    try:
+        cached = Path(snapshot_download(name, allow_patterns=_WANTED, local_files_only=True))
+        if not _missing(cached) and any(cached.glob("tokenizer*")):
+            return cached
+    except HFValidationError:
+        raise InputError(f"model.path: no folder {name}") from None
+    except LocalEntryNotFoundError:
+        pass  # not cached: download it
+    try:
+        return Path(snapshot_download(name, allow_patterns=_WANTED))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"model.path: {name} is not a folder, and the hub did not supply it: {cause}") from error
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.is_file():
+        return [folder / "model.safetensors"]
+    try:
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError) as error:
+        raise InputError(f"model.path: {index} is damaged: {error}") from error
+
+
+def _missing(folder: Path) -> str | None:
+    for file in [folder / "config.json", *_weight_files(folder)]:
+        if not file.is_file():
+            return file.name + (" (pickled weights are not read)" if any(folder.glob("*.bin")) else "")
+    return None

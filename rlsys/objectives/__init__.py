@@ -1,0 +1,32 @@
+"""Objectives as plain tensor functions. They need torch alone; docs/objectives.md has the formulas.
+
+Tensors hold steps without padding: [steps, factors] for log-probabilities, [steps] for the rest.
+"""
+
+from rlsys.objectives.advantages import gae, group_balanced, group_centered, group_normalized, leave_one_out
+from rlsys.objectives.distributions import StepScores, sampled_divergence, score_logits
+from rlsys.objectives.loss import Objective, StepTargets, value_loss
+from rlsys.objectives.reduction import step_weights, trajectory_means
+from rlsys.objectives.statistics import Statistics
+from rlsys.objectives.surrogates import Surrogate, SurrogateTerms, clipped, rec
+
+__all__ = [
+    "Objective",
+    "Statistics",
+    "StepScores",
+    "StepTargets",
+    "Surrogate",
+    "SurrogateTerms",
+    "clipped",
+    "gae",
+    "group_balanced",
+    "group_centered",
+    "group_normalized",
+    "leave_one_out",
+    "rec",
+    "sampled_divergence",
+    "score_logits",
+    "step_weights",
+    "trajectory_means",
+    "value_loss",
+]

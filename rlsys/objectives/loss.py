@@ -1,0 +1,138 @@
+"""The one loss path. The loss of a batch is the sum of the losses of its steps, taken in any pieces."""
+
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from rlsys.objectives.common import bounded_exp, precise, require, require_shape
+from rlsys.objectives.distributions import StepScores
+from rlsys.objectives.statistics import Statistics
+from rlsys.objectives.surrogates import Surrogate, SurrogateTerms, clipped
+from rlsys.trajectory import TEXT
+
+
+@dataclass(frozen=True)
+class StepTargets:
+    """What is fixed about some steps while they are trained. None of it gets a gradient."""
+
+    advantages: Tensor  # [steps]
+    weights: Tensor  # [steps], from `step_weights`
+    old_logprobs: Tensor | None = None  # [steps, factors]; None: the weights have not moved, so the current ones
+    sampler_logprobs: Tensor | None = None  # [steps, factors]
+    trajectory_log_ratios: Tensor | None = None  # [steps]; if given, it stands in for each factor's own (GSPO)
+    returns: Tensor | None = None  # [steps]
+    old_values: Tensor | None = None  # [steps]
+
+    def select(self, rows: Tensor | slice) -> "StepTargets":
+        parts = (getattr(self, spec.name) for spec in fields(self))
+        return StepTargets(*(part if part is None else part[rows] for part in parts))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """-surrogate + beta x divergence - entropy_coef x entropy, and for a critic value_coef x its loss."""
+
+    surrogate: Surrogate = clipped
+    beta: float = 0.0
+    entropy_coef: float = 0.0
+    importance_cap: float | None = None
+    value_coef: float = 0.5
+    value_clip: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("beta", "entropy_coef", "value_coef"):
+            require(getattr(self, name) >= 0, name, "at least 0", getattr(self, name))
+        cap = self.importance_cap
+        require(cap is None or cap >= 1, "importance_cap", "at least 1", cap)
+        require(self.value_clip is None or self.value_clip > 0, "value_clip", "above 0", self.value_clip)
+
+    def policy_loss(
+        self, scores: StepScores, targets: StepTargets, statistics: Statistics | None = None, kind: str = TEXT
+    ) -> Tensor:
+        """These steps' share of the batch's loss. All are of one `kind`, under which their statistics are kept."""
+        statistics = Statistics() if statistics is None else statistics
+        logprobs = precise(scores.logprobs)
+        _check(scores, targets)
+        weights = targets.weights.detach().to(logprobs.dtype)
+
+        def reduce(per_factor: Tensor | None, name: str) -> Tensor:
+            if per_factor is None:
+                raise ValueError(f"this objective has a term for {name}, but the scores do not hold it")
+            share = (per_factor.mean(-1) * weights).sum()
+            statistics.add(name, share)
+            return share
+
+        terms = self._surrogate_terms(logprobs, targets, statistics, kind)
+        loss = -reduce(terms.value, "loss/surrogate")
+        if terms.penalty is not None:
+            loss = loss + reduce(terms.penalty, "loss/regularizer")
+        if self.beta:
+            loss = loss + self.beta * reduce(scores.divergence, "reference/divergence")
+        if self.entropy_coef:
+            loss = loss - self.entropy_coef * reduce(scores.entropy, "policy/entropy")
+        statistics.add("loss/total", loss)
+        return loss
+
+    def critic_loss(self, values: Tensor, targets: StepTargets, statistics: Statistics | None = None) -> Tensor:
+        """The share of the batch's loss that trains `values` [steps]."""
+        if targets.returns is None or targets.old_values is None:
+            raise ValueError("targets.returns and targets.old_values must be given to train a critic")
+        require_shape(values.shape, weights=targets.weights)
+        errors = value_loss(values, targets.old_values, targets.returns, value_clip=self.value_clip)
+        share = (errors * targets.weights.detach().to(errors.dtype)).sum()
+        if statistics is not None:
+            statistics.add("loss/value", share)
+            statistics.add("loss/total", self.value_coef * share)
+        return self.value_coef * share
+
+    def _surrogate_terms(
+        self, logprobs: Tensor, targets: StepTargets, statistics: Statistics, kind: str
+    ) -> SurrogateTerms:
+        current = logprobs.detach()
+        old = current if targets.old_logprobs is None else targets.old_logprobs.detach().to(current.dtype)
+        baseline = old
+        if targets.trajectory_log_ratios is not None:
+            # Every factor then has the trajectory's ratio, and the factors' gradients add up to that ratio's.
+            baseline = current - targets.trajectory_log_ratios.detach().to(current.dtype)[:, None]
+        advantages = targets.advantages.detach().to(current.dtype)[:, None].expand_as(current)
+        terms = self.surrogate(logprobs, baseline, advantages)
+        if isinstance(terms, Tensor):
+            terms = SurrogateTerms(terms)
+        require(isinstance(terms, SurrogateTerms), "a surrogate's result", "a tensor or SurrogateTerms", terms)
+        require_shape(current.shape, **{f"the surrogate's {name}": part for name, part in terms._asdict().items()})
+
+        statistics.add(f"{kind}/steps", len(current))
+        statistics.pool(f"{kind}/ratio_mean", bounded_exp(current - baseline))
+        if terms.clipped is not None:
+            statistics.pool(f"{kind}/clip_fraction", terms.clipped)
+        statistics.pool("policy/approx_kl", (old - current).mean(-1))
+        if self.importance_cap is None:
+            return terms
+        if targets.sampler_logprobs is None:
+            raise ValueError("targets.sampler_logprobs must be given with importance_cap")
+        gap = old - targets.sampler_logprobs.detach()
+        importance = bounded_exp(gap).clamp(max=self.importance_cap)
+        statistics.pool("policy/importance_weight", importance)
+        return terms._replace(value=terms.value * importance)
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, value_clip: float | None = None) -> Tensor:
+    """Half the squared error of each value; with `value_clip`, the larger of that and the clipped value's."""
+    require_shape(values.shape, old_values=old_values, returns=returns)
+    values = precise(values)
+    old_values, returns = old_values.detach().to(values.dtype), returns.detach().to(values.dtype)
+    errors = (values - returns).square()
+    if value_clip is not None:
+        bounded = values.clamp(old_values - value_clip, old_values + value_clip)
+        errors = torch.maximum(errors, (bounded - returns).square())
+    return errors / 2
+
+
+def _check(scores: StepScores, targets: StepTargets) -> None:
+    shape = scores.logprobs.shape
+    require(len(shape) == 2, "logprobs", "[steps, factors]", list(shape))
+    require_shape(shape, divergence=scores.divergence, entropy=scores.entropy)
+    require_shape(shape, old_logprobs=targets.old_logprobs, sampler_logprobs=targets.sampler_logprobs)
+    require_shape(shape[:1], advantages=targets.advantages, weights=targets.weights)
+    require_shape(shape[:1], trajectory_log_ratios=targets.trajectory_log_ratios)

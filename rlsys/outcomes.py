@@ -1,0 +1,40 @@
+"""What the driver knows of generated groups: texts and rewards, never tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlsys.trajectory import Prompt
+
+_TIE = 1e-6
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    length: int  # in steps
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class ScoredGroup:
+    prompt: Prompt
+    ref: Any  # of the Group, in the object store
+    completions: Sequence[Completion]
+    scores: dict[str, list[float | None]]  # by reward name
+    rewards: list[float | None]  # their weighted sum
+    trained: list[float | None]  # the rewards again, with None for each trajectory that training leaves out
+
+    @property
+    def tied(self) -> bool:
+        rewards = [reward for reward in self.trained if reward is not None]
+        return len(rewards) < 2 or max(rewards) - min(rewards) <= _TIE
+
+
+@dataclass(frozen=True)
+class Batch:
+    version: int
+    groups: list[ScoredGroup]
+    references: list[Any] | None  # of each group's ReferenceScores, in the object store
+    replaced: int  # groups that tied and were thrown away
+    seconds: dict[str, float]  # by phase

@@ -1,0 +1,1 @@
+"""Backbones and heads, and scoring on the prefix tree."""

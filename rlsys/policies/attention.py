@@ -1,0 +1,70 @@
+"""The hook through which a stock Hugging Face model attends in a pattern of ours.
+
+A model on this implementation is called with `pattern=...`, which transformers hands down to every attention layer.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+IMPLEMENTATION = "rlsys"
+
+
+class UnsupportedAttention(Exception):
+    """The model's attention does something that our patterns do not reproduce."""
+
+
+@dataclass(frozen=True)
+class LayerRule:
+    """How one layer turns queries and keys into weights."""
+
+    scale: float
+    window: int | None  # a query sees this many positions, its own included
+    softcap: float | None
+
+    def scores(self, query: Tensor, key: Tensor) -> Tensor:
+        scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32)) * self.scale
+        return scores if self.softcap is None else (scores / self.softcap).tanh() * self.softcap
+
+
+class Pattern(Protocol):
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
+        """From [heads, tokens, size] (key and value may have fewer heads) to [tokens, heads, size]."""
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Stands in for the mask. Some models state a layer's window only through the mask that they give it."""
+
+    window: int | None
+
+
+def _mask(*, local_size: int | None = None, **_: Any) -> _Mask:
+    return _Mask(local_size)
+
+
+def _attention(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    pattern: Pattern | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **other: Any,
+) -> tuple[Tensor, None]:
+    if pattern is None or not isinstance(attention_mask, _Mask):
+        raise UnsupportedAttention("its layers build their own attention mask")
+    if extra := [name for name, item in other.items() if isinstance(item, Tensor) and "position" not in name]:
+        raise UnsupportedAttention(f"its attention also takes {', '.join(extra)}")
+    rule = LayerRule(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.window, softcap)
+    return pattern.attend(layer, query[0], key[0], value[0], rule)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

@@ -1,0 +1,43 @@
+"""From `model.path` to a checked policy on this process's device."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from rlsys.config.schema import ModelConfig
+from rlsys.errors import InputError
+from rlsys.model_files import locate_model
+from rlsys.policies.policy import Policy
+from rlsys.policies.probes import check_head, share_prefixes
+
+
+def local_device() -> torch.device:
+    """Ray shows a worker only the card that it was given."""
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def load_policy(config: ModelConfig) -> Policy:
+    device = local_device()
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    bf16 = config.precision == "bf16" or (config.precision == "auto" and native)
+    policy = Policy(load_model(locate_model(config.path), torch.bfloat16 if bf16 else torch.float32).to(device))
+    check_head(policy)
+    policy.separate_because = share_prefixes(policy) if config.share_prefixes else "model.share_prefixes is false"
+    return policy
+
+
+def load_model(folder: Path, dtype: torch.dtype) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except (ValueError, OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"model.path: {folder} does not load as a causal language model: {cause}") from error
+    # Each actor would draw its own random values for them.
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"model.path: {folder} lacks {len(missing)} of the model's weights, such as {missing[0]}")
+    return model

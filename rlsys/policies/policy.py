@@ -1,0 +1,79 @@
+"""A policy: a stock Hugging Face backbone, with a head for each kind of step."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rlsys.errors import InputError
+from rlsys.policies.attention import Pattern
+from rlsys.policies.head import Head
+from rlsys.policies.packing import PackedBatch
+from rlsys.policies.tree import PrefixTree
+from rlsys.policies.tree_attention import TreeAttention
+from rlsys.trajectory import TEXT, Trajectory
+
+
+class Policy(nn.Module):
+    """Make one with `load_policy`, which proves that the head and the prefix tree give the model's own numbers."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        # Never in training mode: dropout would give the learner other log-probabilities than the sampler's.
+        self.model = model.eval()
+        self.factors = {TEXT: 1}
+        # Why sequences run apart, or None where the model attends on the prefix tree.
+        self.separate_because: str | None = "it has not been checked"
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.separate_because is None
+
+    def heads(self, temperature: float = 1.0) -> dict[str, Head]:
+        config, projection = self.model.config.get_text_config(), self.model.get_output_embeddings()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        softcap = getattr(config, "final_logit_softcapping", None)
+        return {TEXT: Head(projection.weight, projection.bias, 1, scale, softcap, temperature)}
+
+    def pack(self, trajectories: Sequence[Trajectory], budget: int) -> PackedBatch:
+        return PackedBatch(trajectories, self.factors, budget, share=self.shares_prefixes, device=self.device)
+
+    def forward(self, tree: PrefixTree) -> Tensor:
+        """The last hidden state of every node, [nodes, width]."""
+        if self.shares_prefixes:
+            return self.run(self.tensor(tree.tokens), self.tensor(tree.positions), TreeAttention(tree, self.device))
+        # Padding on the right needs no mask, as nothing attends forwards.
+        longest = max(map(len, tree.paths))
+        tokens, places = np.zeros((len(tree.paths), longest), np.int64), np.empty(len(tree), np.int64)
+        for row, path in enumerate(tree.paths):
+            tokens[row, : len(path)] = tree.tokens[path]
+            places[path] = row * longest + np.arange(len(path))
+        output = self.model.base_model(input_ids=self.tensor(tokens), use_cache=False)
+        return output.last_hidden_state.flatten(0, 1)[self.tensor(places)]
+
+    def run(self, tokens: Tensor, positions: Tensor, pattern: Pattern) -> Tensor:
+        """One packed pass, [tokens] to [tokens, width], in which `pattern` says what attends to what."""
+        output = self.model.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, pattern=pattern
+        )
+        return output.last_hidden_state[0]
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=self.device)
+
+    def checkpoint_activations(self) -> None:
+        """transformers' own switch works only in training mode, which would turn dropout on."""
+        layers = [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if not layers:
+            raise InputError(f"model.activation_checkpointing: {type(self.model).__name__} does not support it")
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

@@ -1,0 +1,40 @@
+"""Weights as buckets of named arrays: the form in which they are published and stored."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import nn
+
+from rlsys.arrays import to_tensor
+from rlsys.errors import RunError
+
+BUCKET_BYTES = 256 << 20
+
+Bucket = dict[str, np.ndarray]
+
+
+def plan_buckets(sizes: Mapping[str, int]) -> list[list[str]]:
+    """Names in runs of at most BUCKET_BYTES, from their sizes in bytes. A larger tensor goes alone."""
+    buckets: list[list[str]] = []
+    used = 0
+    for name, size in sizes.items():
+        if not buckets or used + size > BUCKET_BYTES:
+            buckets.append([])
+            used = 0
+        buckets[-1].append(name)
+        used += size
+    return buckets
+
+
+@torch.no_grad()
+def load_buckets(module: nn.Module, buckets: Iterable[Bucket]) -> None:
+    """Copies in place, so tied weights stay tied. The buckets must hold every parameter."""
+    waiting = dict(module.named_parameters())
+    for bucket in buckets:
+        for name, array in bucket.items():
+            if name not in waiting or waiting[name].shape != array.shape:
+                raise RunError(f"the weights hold {name} {list(array.shape)}, which the model does not have")
+            waiting.pop(name).copy_(to_tensor(array))
+    if waiting:
+        raise RunError(f"the weights lack {len(waiting)} of the model's parameters, such as {next(iter(waiting))}")

@@ -1,0 +1,63 @@
+"""What a reference actor does: it scores trajectories with the starting model, which never changes."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlsys.arrays import to_array
+from rlsys.config import Config
+from rlsys.policies.head import Head
+from rlsys.policies.loading import load_policy
+from rlsys.policies.payload import Payload, choose_payload
+from rlsys.trajectory import Group, ReferenceScores
+
+
+class ReferenceWorker:
+    def __init__(self, config: Config) -> None:
+        self.policy = load_policy(config.model).requires_grad_(False)
+        self._budget = config.model.micro_batch_tokens
+        self._heads = self.policy.heads(config.rollout.temperature)
+        self._payloads = {kind: choose_payload(config.algorithm.reference, h) for kind, h in self._heads.items()}
+
+    def frozen_heads(self) -> dict[str, dict[str, Any]]:
+        """The fields of each head that the learner needs in order to turn hidden states into logits."""
+        return {
+            kind: {spec.name: _portable(getattr(head, spec.name)) for spec in fields(head)}
+            for kind, head in self._heads.items()
+            if self._payloads[kind] is Payload.HIDDEN
+        }
+
+    @torch.inference_mode()
+    def score(self, groups: Sequence[Group]) -> list[ReferenceScores]:
+        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        packed = self.policy.pack(trajectories, self._budget)
+        results: dict[str, Tensor] = {}
+        for micro in packed.micro_batches:
+            hidden = self.policy(micro.tree)
+            for kind, rows in micro.rows.items():
+                table = packed.tables[kind]
+                part = _form(self._payloads[kind], self._heads[kind], hidden[micro.nodes[kind]], table.choices[rows])
+                if kind not in results:
+                    results[kind] = torch.empty(len(table), *part.shape[1:], dtype=part.dtype)
+                results[kind][rows.cpu()] = part.cpu()
+        pieces = {
+            kind: np.split(to_array(result), np.cumsum([t.count(kind) for t in trajectories])[:-1])
+            for kind, result in results.items()
+        }
+        scores = ({kind: parts[index] for kind, parts in pieces.items()} for index in range(len(trajectories)))
+        return [list(islice(scores, len(group.trajectories))) for group in groups]
+
+
+def _form(payload: Payload, head: Head, hidden: Tensor, choices: Tensor) -> Tensor:
+    if payload is Payload.HIDDEN:
+        return hidden
+    return head.logits(hidden) if payload is Payload.LOGITS else head.logprobs(hidden, choices)
+
+
+def _portable(value: Any) -> Any:
+    return to_array(value) if isinstance(value, Tensor) else value

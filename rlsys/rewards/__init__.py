@@ -1,0 +1,1 @@
+"""Rewards: the built-in ones, and calling users' functions."""

@@ -1,0 +1,106 @@
+"""One reward function, called in TRL's way and held to its contract."""
+
+import asyncio
+import copy
+import inspect
+import math
+import traceback
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol
+
+from rlsys.config.schema import RewardConfig
+from rlsys.errors import InputError, RunError
+from rlsys.functions import load_function
+from rlsys.rewards.builtin import BUILT_IN
+from rlsys.trajectory import Group, Messages, Prompt
+
+
+class RewardFunction(Protocol):
+    """Scores one group. Each argument has an item for each completion; a function gets only those that it names."""
+
+    def __call__(
+        self,
+        *,
+        prompts: list[str | Messages],
+        completions: list[str | Messages],
+        completion_ids: list[list[int]],
+        **columns: list[Any],
+    ) -> Sequence[float | None]:
+        """A finite number for each completion, or None where this reward does not apply."""
+
+
+class Reward:
+    def __init__(self, config: RewardConfig, key: str) -> None:
+        """`key` is its place in the config, such as `rewards[0]`."""
+        self._config, self._key = config, key
+        if config.fn not in BUILT_IN and ":" not in config.fn:
+            raise InputError(
+                f"{key}.fn: {config.fn!r} is not built in ({', '.join(BUILT_IN)}), "
+                "nor of the form file.py:function or module:function"
+            )
+        self._function = BUILT_IN.get(config.fn) or load_function(config.fn, f"{key}.fn")
+        try:
+            self._signature = inspect.signature(self._function)
+        except ValueError as error:
+            raise InputError(f"{key}.fn: {error}") from None
+
+    def check(self, columns: Collection[str], source: str) -> None:
+        """Raises InputError unless the function can be called for rows with these columns."""
+        offered = dict.fromkeys(["prompts", "completions", "completion_ids", *columns])
+        if clash := offered.keys() & self._config.args.keys():
+            raise InputError(f"{self._key}.args: {min(clash)!r} is also a column of {source}, or an argument of ours")
+        try:
+            self._signature.bind(**self._arguments(offered))
+        except TypeError as error:
+            raise InputError(
+                f"{self._key}: cannot call {self._config.fn}: {error}. "
+                f"For {source} it is offered, by keyword: {', '.join(offered)}"
+            ) from None
+
+    def score(self, prompt: Prompt, group: Group) -> list[float | None]:
+        """Raises RunError, with the prompt's id, where the function fails or its result is not a reward."""
+        chat, trajectories = not isinstance(prompt.content, str), group.trajectories
+        offered: dict[str, Any] = {
+            name: [copy.deepcopy(value) for _ in trajectories]
+            for name, value in {"prompts": prompt.content, **prompt.columns}.items()
+        }
+        offered["completions"] = [[{"role": "assistant", "content": t.text}] if chat else t.text for t in trajectories]
+        offered["completion_ids"] = [trajectory.text_ids() for trajectory in trajectories]
+        who = f"the reward {self._config.name}, on prompt {prompt.id!r},"
+        try:
+            result = self._function(**self._arguments(offered))
+            if inspect.iscoroutine(result):
+                result = asyncio.run(result)
+        except (Exception, SystemExit) as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise RunError(f"{who} raised {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})") from error
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple) or len(values) != len(trajectories):
+            raise RunError(f"{who} must return a list of {len(trajectories)} numbers, not {result!r:.200}")
+        for value in values:
+            if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+                raise RunError(f"{who} returned {value!r:.200}; a reward is a finite number, or None for no score")
+        return [None if value is None else float(value) for value in values]
+
+    def _arguments(self, offered: dict[str, Any]) -> dict[str, Any]:
+        parameters = self._signature.parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        return {name: value for name, value in offered.items() if takes_any or name in parameters} | self._config.args
+
+
+def load_rewards(configs: Sequence[RewardConfig]) -> list[Reward]:
+    return [Reward(config, f"rewards[{index}]") for index, config in enumerate(configs)]
+
+
+def total_rewards(configs: Sequence[RewardConfig], scores: Sequence[Sequence[float | None]]) -> list[float | None]:
+    """The weighted sum for each trajectory, from [rewards][trajectories]. None where no reward with a weight scored."""
+    counted = [config.weight != 0 for config in configs]
+    totals = []
+    for column in zip(*scores, strict=True):
+        parts = [
+            config.weight * score
+            for config, score, counts in zip(configs, column, counted, strict=True)
+            if score is not None and (counts or not any(counted))
+        ]
+        totals.append(math.fsum(parts) if parts else None)
+    return totals

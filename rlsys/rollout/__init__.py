@@ -1,0 +1,1 @@
+"""Proposing candidates: the rollout worker, its proposers and its engine."""

@@ -1,0 +1,1 @@
+"""The run folder: what it holds, and when a run may resume in it."""

@@ -1,0 +1,21 @@
+"""The versions of what rlsys stores. docs/runs.md describes each format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rlsys.errors import InputError
+
+RUN_FORMAT = 1
+CHECKPOINT_FORMAT = 1
+
+
+def read_versioned(file: Path, newest: int) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+        version = content["format_version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"run.dir: {file} is missing or damaged ({type(error).__name__}: {error})") from None
+    if version not in range(1, newest + 1):
+        raise InputError(f"run.dir: {file} has format {version}, and this rlsys reads up to {newest}; upgrade rlsys")
+    return content

@@ -1,0 +1,36 @@
+"""What makes a run the same run: all that decides its weights and logs, and nothing else."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rlsys.config import Config
+from rlsys.config.options import leaves
+from rlsys.functions import file_of
+
+_FUNCTION_KEYS = ("fn", "advantage", "surrogate")
+
+
+def run_identity(config: Config, contents: Mapping[str, str | None]) -> dict[str, Any]:
+    """The settings that may not change, and `contents`: the fingerprints of model and data, by config key."""
+    identity: dict[str, Any] = {"rewards": len(config.rewards)}
+    for key, spec, value in leaves(config):
+        if spec.name in _FUNCTION_KEYS and (file := file_of(value)):
+            value = f"{file.name}:{value.rpartition(':')[2]}"  # a project may move
+        if not spec.metadata["may_change"]:
+            identity[key] = value
+    if config.optimizer.decay != "constant":
+        identity["run.steps"] = config.run.steps
+    identity |= {key: {"content": fingerprint} for key, fingerprint in contents.items()}
+    return json.loads(json.dumps(identity))
+
+
+def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """In words. A key that only one side has comes with another that differs, or with a later release."""
+    return [
+        f"{key} has other content"
+        if isinstance(value, dict) and "content" in value
+        else f"{key} was {json.dumps(stored[key])} and is now {json.dumps(value)}"
+        for key, value in current.items()
+        if key in stored and stored[key] != value
+    ]

@@ -1,0 +1,20 @@
+"""Random streams, keyed by the run's seed and a place in the run. They have no state to save."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    """What a stream is for. The numbers are part of how a stored run resumes."""
+
+    ORDER = 1
+    REPLACEMENT = 2
+    SAMPLING = 3
+    EVALUATION = 4
+    ADVANTAGE = 5
+
+
+def stream_seed(seed: int, stream: Stream, *place: int) -> int:
+    key = np.random.SeedSequence(seed, spawn_key=(stream, *place))
+    return int(key.generate_state(1, np.uint64)[0])
