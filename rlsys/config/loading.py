@@ -92,6 +92,10 @@ def _typed(given: DictConfig) -> Config:
     plain: Any = OmegaConf.to_container(given)
     schema = OmegaConf.structured(Config)
     _check_sections(plain, OmegaConf.to_container(schema), "")
+    stop = plain.get("rollout", {}).get("stop", []) if isinstance(plain.get("rollout"), dict) else []
+    if not all(isinstance(text, str) for text in stop):
+        # OmegaConf would turn `no` into "False", and 007 into "7".
+        raise InputError(f"rollout.stop: YAML reads this as {stop}; put each string in quotes")
     # OmegaConf loses the index of a list item from its messages, so rewards are checked one by one first.
     for index, reward in enumerate(plain.get("rewards", [])):
         if not isinstance(reward, dict):

@@ -113,7 +113,7 @@ class Update:
             in_time[place] = values[kind]
         advantages = torch.zeros_like(in_time)
         for example, own, result in zip(self.examples, in_time.split(counts), advantages.split(counts), strict=True):
-            rewards = torch.zeros_like(own)
+            rewards = torch.zeros_like(own, dtype=torch.float64)
             rewards[-1:] = example.reward
             result.copy_(gae(rewards, own, gamma=options["gamma"], gae_lambda=options["gae_lambda"])[0])
         self._retarget(

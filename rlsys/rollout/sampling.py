@@ -1,6 +1,6 @@
 """The `sample` proposer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from rlsys.config.schema import RolloutConfig
 from rlsys.errors import RunError
-from rlsys.policies.head import Head
 from rlsys.policies.tokenizer import Tokenizer
 from rlsys.rollout.decoders import Decoder
 from rlsys.trajectory import TEXT, Request, Segment, Steps, Trajectory
@@ -19,7 +18,7 @@ from rlsys.trajectory import TEXT, Request, Segment, Steps, Trajectory
 class Sampler:
     """Top-p, top-k and the minimum length shape what is drawn, and never the log-probability that is recorded."""
 
-    head: Head
+    logits: Callable[[Tensor], Tensor]  # from hidden states to [rows, classes]
     tokenizer: Tokenizer
     config: RolloutConfig
     greedy: bool = False
@@ -51,7 +50,7 @@ class Sampler:
         return [tuple(trajectories[start : start + width]) for start in range(0, rows, width)]
 
     def _choose(self, hidden: Tensor, draws: Tensor, may_end: bool) -> tuple[Tensor, Tensor]:
-        logprobs = self.head.logits(hidden)[:, 0].log_softmax(-1)
+        logprobs = self.logits(hidden).log_softmax(-1)
         proposal = logprobs
         if not may_end:
             proposal = logprobs.clone()

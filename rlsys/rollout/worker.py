@@ -10,6 +10,7 @@ from rlsys.policies.loading import load_policy
 from rlsys.policies.tokenizer import Tokenizer
 from rlsys.policies.weights import Bucket, load_buckets
 from rlsys.rollout.decoders import make_decoder
+from rlsys.rollout.packed_linear import pack_linears
 from rlsys.rollout.sampling import Sampler
 from rlsys.trajectory import TEXT, Group, Request
 
@@ -20,10 +21,12 @@ class RolloutWorker:
         self._tokenizer = Tokenizer(locate_model(config.model.path))
         self.policy = load_policy(config.model).requires_grad_(False)
         self.version = 0
+        pack_linears(self.policy)
 
     def load(self, version: int, buckets: Iterable[Bucket]) -> None:
         """No cache outlives a call of `generate`, so nothing of the old weights remains."""
         load_buckets(self.policy, buckets)
+        pack_linears(self.policy)
         self.version = version
 
     @torch.inference_mode()
@@ -31,7 +34,9 @@ class RolloutWorker:
         rollout = self._config.rollout
         settings = self._config.eval if evaluation else rollout
         head = self.policy.heads(settings.temperature or 1.0)[TEXT]
-        sampler = Sampler(head, self._tokenizer, rollout, greedy=settings.temperature == 0)
+        projection = self.policy.model.get_output_embeddings()
+        greedy = settings.temperature == 0
+        sampler = Sampler(lambda hidden: head.finish(projection(hidden))[:, 0], self._tokenizer, rollout, greedy)
         prompts = [request.tokens for request in requests]
         decoder = make_decoder(self.policy, prompts, settings.group_size, self._config.model.micro_batch_tokens)
         proposed = sampler.propose(decoder, requests, settings.group_size)

@@ -1,0 +1,1 @@
+"""Benchmarks. Run them as modules from the repository's root, on an otherwise idle machine."""

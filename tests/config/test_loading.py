@@ -1,0 +1,142 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlsys import InputError, load_config
+from rlsys.config import to_yaml
+from rlsys.config.algorithm import PRESETS
+
+MINIMAL = {"model": {"path": "org/name"}, "data": {"train": "train.jsonl"}, "rewards": [{"fn": "exact_match"}]}
+
+
+def test_defaults():
+    config = load_config(MINIMAL)
+    assert (config.algorithm.name, config.algorithm.clip_low, config.algorithm.clip_high) == ("grpo", 0.2, 0.2)
+    assert (config.algorithm.reference.divergence, config.algorithm.reference.beta) == ("jsd", 0.04)
+    assert (config.optimizer.lr, config.optimizer.decay, config.optimizer.warmup_steps) == (1e-6, "constant", 0)
+    assert (config.sync.interval, config.sync.offset, config.cluster.learner.zero_stage) == (1, 0, 2)
+    assert config.model.path == "org/name" and config.rewards[0].name == "exact_match"
+
+
+def test_a_key_beside_a_preset_overrides_just_that_key():
+    algorithm = load_config(MINIMAL, ["algorithm.weight=importance_sampling", "algorithm.name=rec"]).algorithm
+    assert (algorithm.clip_mode, algorithm.weight, algorithm.reduction) == ("one-side", "importance_sampling", "token")
+    assert (algorithm.epsilon_low_prime, algorithm.epsilon_high_prime, algorithm.clip_low) == (0.6, 2.0, None)
+    assert load_config(MINIMAL, ["algorithm.reference.divergence=k3"]).algorithm.reference.beta == 0.04
+    assert load_config(MINIMAL, ["algorithm={name: rec, surrogate: clipped}"]).algorithm.clip_mode is None
+    with_reference = [n for n in PRESETS if load_config(MINIMAL, [f"algorithm.name={n}"]).algorithm.reference.beta]
+    assert with_reference == ["grpo", "ppo"]
+
+
+def test_paths_are_relative_to_where_they_were_written(tmp_path, monkeypatch):
+    (tmp_path / "project/base").mkdir(parents=True)
+    file = tmp_path / "project/job.yaml"
+    file.write_text(
+        "run: {dir: out}\nmodel: {path: base}\ndata: {train: a.jsonl, eval: b.jsonl}\n"
+        "rewards: [{fn: 'r.py:one'}, {fn: 'r.py:two'}, {fn: 'package.module:three'}]\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    config = load_config("project/job.yaml", ["data.eval=b.jsonl", "rewards[1].fn=s.py:two", "rewards.0.weight=2"])
+    found = [config.run.dir, config.model.path, config.data.train, config.data.eval, *(r.fn for r in config.rewards)]
+    expected = ["out", "project/base", "project/a.jsonl", "b.jsonl", "project/r.py:one", "s.py:two"]
+    assert found == [*(str(tmp_path / path) for path in expected), "package.module:three"]
+    config = load_config(file, ["rewards=[{fn: 'r.py:one'}]", "data={eval: c.jsonl}"])
+    assert config.rewards[0].fn == str(tmp_path / "r.py:one")
+    assert (Path(config.data.train).parent.name, Path(config.data.eval).parent) == ("project", tmp_path)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_saved_config_loads_back_the_same(tmp_path, preset):
+    config = load_config(MINIMAL, [f"algorithm.name={preset}", "cluster.rollout.cpus=1", "cluster.learner.gpus=0.5"])
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert load_config(tmp_path / "config.yaml") == config
+
+
+@settings(max_examples=40)
+@given(st.lists(st.text("${}\\\n :#'\"1e-no?é", min_size=1, max_size=8).filter(lambda text: text != "???"), max_size=3))
+def test_users_text_survives_saving(tmp_path_factory, stop):
+    config, file = load_config(MINIMAL), tmp_path_factory.getbasetemp() / "saved.yaml"
+    config.rollout.stop = stop
+    file.write_text(to_yaml(config))
+    assert load_config(file).rollout.stop == stop
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(tmp_path, encoding):
+    text = yaml.safe_dump(MINIMAL) + "optimizer:\n  lr: 1e-5\nrollout:\n  min_new_tokens: ${rollout.max_new_tokens}\n"
+    (tmp_path / "job.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    config = load_config(tmp_path / "job.yaml", ["rollout.max_new_tokens=9"])
+    assert (config.optimizer.lr, config.rollout.min_new_tokens) == (1e-5, 9)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rollout.grup_size=4", "rollout.grup_size: unknown key. Did you mean: 'group_size'"),
+        ("rolout.group_size=4", "rolout: unknown key"),
+        ("rewards.0.wieght=1", "rewards[0].wieght: unknown key"),
+        ("rewards.0.weight=much", "rewards[0].weight: "),
+        ("rewards.3.weight=1", "rewards.3.weight: "),
+        ("rewards=[{weight: 1}]", "rewards[0].fn: is required"),
+        ("rewards=[exact_match]", "rewards[0]: must be a mapping"),
+        ("rewards=exact_match", "rewards: must be a list"),
+        ("rewards=[]", "rewards: name at least one"),
+        ("rewards=[{fn: contains}, {fn: contains}]", "rewards[1].name: 'contains' is taken"),
+        ("rollout=3", "rollout: must be a mapping"),
+        ("algorithm=rec", "algorithm: must be a mapping"),
+        ("run.steps=many", "run.steps: "),
+        ("run.steps=0", "run.steps: must be at least 1, not 0"),
+        ("run.steps", "'run.steps' is not an override"),
+        ("run.steps=[1", "run.steps: "),
+        ("run.steps=${nothing}", "run.steps: "),
+        ("optimizer.lr=.nan", "optimizer.lr: must be a finite number"),
+        ("model.precision=fp16", "model.precision: "),
+        ("rollout.temperature=0", "rollout.temperature: must be above 0"),
+        ("rollout.top_p=1.5", "rollout.top_p: must be at most 1"),
+        ("rollout.min_new_tokens=999", "rollout.min_new_tokens: "),
+        ("rollout.stop=END", "rollout.stop: must be a list"),
+        ("rollout.stop=['']", "rollout.stop: "),
+        ("rollout.stop=[no]", "rollout.stop: "),
+        ("rollout.group_size=1", "rollout.group_size: the advantage group_normalized needs groups of 2"),
+        ("cluster.learner.zero_stage=4", "cluster.learner.zero_stage: must be at most 3"),
+        ("cluster.rollout.cpus=lots", "cluster.rollout.cpus: "),
+        ("cluster.learner={workers: 2, gpus: 0.5}", "cluster.learner.gpus: two ranks cannot share"),
+        ("algorithm.name=dpo", "algorithm.name: no preset 'dpo'"),
+        ("algorithm.advantage=best", "algorithm.advantage: 'best' is not one of"),
+        ("algorithm.clip_low=1", "algorithm.clip_low: must be below 1"),
+        ("algorithm.dual_clip=1", "algorithm.dual_clip: must be above 1"),
+        ("algorithm.reference.beta=-1", "algorithm.reference.beta: must be at least 0"),
+        ("algorithm.clip_mode=ring", "algorithm.clip_mode: belongs to the surrogate rec, but the surrogate is clipped"),
+        ("algorithm={name: rec, clip_high: 0.3}", "algorithm.clip_high: belongs to the surrogate clipped"),
+        ("algorithm={name: rec, clip_mode: both}", "algorithm.clip_mode: "),
+        ("algorithm={name: rec, epsilon_low: 0}", "algorithm.epsilon_low: must be above 0"),
+        ("algorithm.gamma=0.9", "algorithm.gamma: belongs to the advantage gae"),
+        ("algorithm.surrogate_args={a: 1}", "algorithm.surrogate_args: only your own function"),
+        ("algorithm.mini_batches=99", "algorithm.mini_batches: 99 is more than"),
+        ("sync={offline: true, interval: 5}", "sync.interval: "),
+    ],
+)
+def test_bad_settings_are_refused_by_name(override, message):
+    with pytest.raises(InputError, match=f"^{re.escape(message)}"):
+        load_config(MINIMAL, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "a config is a YAML mapping"),
+        ("- a\n", "a config is a YAML mapping"),
+        ("run:\n\tsteps: 3\n", "line 2: not valid YAML"),
+        ("run: {steps: 1}\nrun: {steps: 2}\n", "line 2: not valid YAML: found duplicate key run"),
+        ("run: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
+        ("data: {train: a}\nrewards: [{fn: contains}]\n", "model.path: is required"),
+    ],
+)
+def test_bad_files_are_refused_with_the_cause(tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_config(tmp_path / "job.yaml")

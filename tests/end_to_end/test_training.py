@@ -1,0 +1,161 @@
+"""Through the Python API, on one embedded Ray."""
+
+import asyncio
+import time
+from collections import Counter
+
+import pytest
+import ray
+import torch
+import transformers
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+from safetensors.torch import load_file
+
+import rlsys
+from rlsys.cli import main
+from rlsys.cluster.connection import connect
+from rlsys.cluster.learners import Learners
+from rlsys.data.order import PromptOrder
+from tests import plain, tiny
+from tests.end_to_end import read_log
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with connect(None) as connection:
+        yield connection
+
+
+def test_a_model_learns_and_the_run_folder_tells_the_story(configure, model, tmp_path, capsys):
+    rows = [{"prompt": f"{start} {cue}", "answer": to} for start in ("dc", "gd", "hg") for cue, to in ("ae", "bf")]
+    config = configure(
+        f"model.path={model(spread=0.02)}",
+        f"data.eval={tiny.write_rows(tmp_path / 'eval.jsonl', rows)}",
+        "run={steps: 60, eval_every: 25, checkpoint_every: 20, max_logged_samples: 30}",
+        "rollout={group_size: 8, max_new_tokens: 3}",
+        "optimizer={lr: 0.003, eps: 1e-8}",
+    )
+    result = rlsys.train(config)
+    first, *steps = result.metrics
+    last, printed = steps[-1], capsys.readouterr().out
+    assert first["eval/echo"] < 0.5 and last["eval/echo"] > 0.9 and last["reward/mean"] > 0.8
+    assert [row["step"] for row in result.metrics] == list(range(61))
+    assert [row["step"] for row in result.metrics if "eval/reward" in row] == [0, 25, 50, 60]
+    assert all(row["policy/logprob_gap"] < 1e-4 and row["policy/staleness"] == 0 for row in steps)
+    assert last["reference/divergence"] > 0.1 and last["time/step"] >= last["time/rollout"] + last["time/learn"]
+    assert "Ray dashboard: http://127.0.0.1:" in printed and "after (step 60)" in printed and "eee" in printed
+
+    samples = read_log(result.run_dir, "samples")
+    assert Counter(sample["step"] for sample in samples) == dict.fromkeys(range(1, 61), 30)
+    answers = {row["id"]: row["answer"] for row in tiny.task_rows()}
+    assert all(s["reward"] == s["completion"].count(answers[s["prompt_id"]]) / 3 for s in samples)
+    assert rlsys.load_config(result.run_dir / "config.yaml") == config
+    assert sorted(path.name for path in (result.run_dir / "checkpoints").iterdir()) == ["step-000040", "step-000060"]
+
+    inputs = transformers.AutoTokenizer.from_pretrained(result.model_dir)("gd b", return_tensors="pt")
+    output = plain.load(result.model_dir).generate(inputs["input_ids"], max_new_tokens=3, do_sample=False)
+    assert [tiny.TOKENS[token] for token in output[0, -3:]] == ["f"] * 3
+
+    def held_out(row):
+        return {key: value for key, value in row.items() if key == "step" or key.startswith("eval/")}
+
+    assert rlsys.evaluate(config) == held_out(last)
+    assert rlsys.evaluate(config, step=0) == held_out(first)
+    assert main(["export", str(result.run_dir), str(tmp_path / "early"), "--step", "40"]) == 0
+    assert not torch.equal(*(plain.load(folder).lm_head.weight for folder in (tmp_path / "early", result.model_dir)))
+    assert rlsys.train(config) == result and "This run is finished" in capsys.readouterr().out
+
+
+def test_topology_changes_nothing(configure, tmp_path):
+    """One of each against two ranks at ZeRO 3, two rollout workers and hidden states, with the run extended."""
+    common = ["data.prompts_per_step=3", "rewards.0.fn=TASKS:noise", "algorithm.reference.beta=0.5", "run.steps=4"]
+    one = rlsys.train(configure(*common))
+    many = [*common, f"run.dir={tmp_path / 'many'}", "algorithm.reference.payload=hidden"]
+    rlsys.train(configure(*many, "run.steps=1", "cluster={learner: {zero_stage: 0}, reference: {workers: 2}}"))
+    many = rlsys.train(configure(*many, "cluster={learner: {workers: 2, zero_stage: 3}, rollout: {workers: 2}}"))
+    assert read_log(one.run_dir, "samples") == read_log(many.run_dir, "samples")
+    for ours, theirs in zip(read_log(one.run_dir), read_log(many.run_dir), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+    start, *ends = (
+        load_file(f"{p}/model.safetensors") for p in (configure().model.path, one.model_dir, many.model_dir)
+    )
+    for name, weight in start.items():
+        assert (ends[0][name] - ends[1][name]).norm() < 1e-3 * (ends[0][name] - weight).norm(), name
+
+
+def test_rollout_overlaps_a_slow_learner_and_the_store_stays_flat(configure, model, monkeypatch):
+    train, used, waiting = Learners.train, [], []
+
+    async def slow_train(self, batch):
+        await asyncio.sleep(0.4)
+        state = get_state_from_address(ray.get_runtime_context().gcs_address)
+        used.append(get_memory_info_reply(state).store_stats.object_store_bytes_used)
+        # The batches ahead have had time to finish, and no others have been started.
+        waiting.append(started[-1] - self._version)
+        return await train(self, batch)
+
+    started, collect = [], rlsys.cluster.collection.Collector.collect
+    monkeypatch.setattr(Learners, "train", slow_train)
+    monkeypatch.setattr(
+        "rlsys.cluster.collection.Collector.collect", lambda *args: started.append(args[1]) or collect(*args)
+    )
+    folder = model(intermediate_size=4096)
+    config = configure(f"model.path={folder}", "sync={interval: 2, offset: 3}", "run.steps=20", "algorithm.name=rec")
+    rows, size = rlsys.train(config).metrics, (folder / "model.safetensors").stat().st_size
+    assert [row["policy/staleness"] for row in rows] == [0, 1, 2, 3, 4] + [3, 4] * 7 + [3]
+    assert waiting == [3] * 17 + [2, 1, 0]
+    assert 2.5 * size < max(used) < 3.5 * size
+    assert all(row["reference/divergence"] == 0 and "time/reference" not in row for row in rows)
+
+
+def test_ties_are_replaced_truncated_completions_left_out_and_fallbacks_told(configure, model, capsys):
+    config = configure(
+        f"model.path={model('bloom', spread=0.02)}",
+        "rewards.0.fn=TASKS:unless_e",
+        "rollout={tie_retries: 2, group_size: 16, max_new_tokens: 12}",
+        "algorithm.skip_truncated=true",
+        "sync.offline=true",
+        "run.steps=6",
+    )
+    result, order = rlsys.train(config), PromptOrder(12, 4, 0)
+    assert "runs separate sequences, without shared prefixes" in capsys.readouterr().out
+    samples = read_log(result.run_dir, "samples")
+    assert {(s["truncated"], s["version"]) for s in samples} == {(False, 0)}
+    for batch, row in enumerate(result.metrics):
+        # Rows with an even number have the answer e, and tie.
+        tried = [[order.index(batch, slot, attempt) for attempt in range(3)] for slot in range(4)]
+        attempts = [next((n for n, index in enumerate(indices) if index % 2), 2) for indices in tried]
+        trained = [s for s in samples if s["step"] == batch + 1]
+        assert {s["prompt_id"] for s in trained} == {f"row-{x[n]}" for x, n in zip(tried, attempts, strict=True)}
+        assert row["rollout/replaced_groups"] == sum(attempts) and row["policy/staleness"] == batch
+        assert len(trained) == 64 * (1 - row["rollout/truncated"]) < 64
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise", "the reward faulty, on prompt 'row-2', raised KeyError"),
+        ("hang", r"the reward faulty, on prompt 'row-2', did not return within 2 s \(rewards\[0\].timeout\)"),
+        ("exit", "a reward worker died"),
+    ],
+)
+def test_a_failing_reward_ends_the_job_with_its_cause(configure, fault, message):
+    reward = f"rewards=[{{fn: 'TASKS:faulty', timeout: 2, args: {{fault: {fault}}}}}]"
+    with pytest.raises(rlsys.RunError, match=message):
+        rlsys.evaluate(configure(reward, "data.eval=${data.train}"))
+
+
+def test_a_busy_cluster_is_not_waited_for_for_ever(configure):
+    for _ in range(100):
+        if ray.available_resources().get("CPU") == (cpus := ray.cluster_resources()["CPU"]):
+            break
+        time.sleep(0.1)
+    else:
+        pytest.fail("earlier runs left actors behind")
+    taken = ray.util.placement_group([{"CPU": cpus}])
+    ray.get(taken.ready())
+    try:
+        with pytest.raises(rlsys.RunError, match=r"start_timeout: after 1 s .* learner 0, .* has 0 CPUs"):
+            rlsys.train(configure("cluster.start_timeout=1"))
+    finally:
+        ray.util.remove_placement_group(taken)

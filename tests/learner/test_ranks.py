@@ -1,0 +1,59 @@
+"""Two DeepSpeed ranks over gloo. They start once for each test, and go through all its cases."""
+
+import torch
+from torch.multiprocessing import spawn
+
+from rlsys.learner.engine import Rendezvous
+from tests import plain, tiny
+from tests.local import LocalJob, compare_with_plain, random_rewards
+
+
+def two_ranks_make_the_plain_update(rank, store, cases):
+    torch.set_num_threads(1)
+    for config, prompts in cases:
+        compare_with_plain(config, Rendezvous(store, rank, 2), prompts)
+
+
+def test_two_ranks_make_the_plain_update(configure, tmp_path):
+    cases = []
+    for stage in range(4):
+        common = [f"cluster.learner.zero_stage={stage}", "model.micro_batch_tokens=14"]
+        cases += [
+            (configure(*common, "algorithm.reference.payload=hidden", "model.activation_checkpointing=true"), 3),
+            (configure(*common, "algorithm.name=dr_grpo"), 1),
+            (configure(*common, "algorithm={name: ppo, mini_batches: 2}"), 3),
+            (configure(*common, "algorithm={name: gspo, epochs: 2}"), 3),
+            # One scored trajectory in all, so one rank has nothing to do.
+            (configure(*common, "algorithm.name=ppo", "rollout.group_size=2"), 1),
+        ]
+    spawn(two_ranks_make_the_plain_update, (str(tmp_path / "store"), cases), nprocs=2)
+
+
+def two_ranks_restore_skip_and_save(rank, store, configs, checkpoint, counters, expected):
+    torch.set_num_threads(1)
+    for number, config in enumerate(configs):
+        job = LocalJob(config, Rendezvous(store, rank, 2))
+        job.learner.restore(checkpoint, counters)
+        plain.assert_same_state(job.state(), expected, tolerance=0)
+        groups = job.rollout.generate(tiny.requests(2))
+        # Only the second rank's share overflows.
+        assert job.train(groups, [[0, 1, 0, 1], [0, 0, 0, 1e300]])[0]["skipped_updates"] == 1
+        (checkpoint / str(number)).mkdir(exist_ok=True)
+        job.learner.save(checkpoint / str(number), {})
+        assert job.train(groups, [[0, 1, 0, 1]] * 2)[0]["grad_norm"] > 0
+
+
+def test_a_checkpoint_moves_between_ranks_and_stages_and_all_ranks_skip_together(configure, tmp_path):
+    job = LocalJob(configure("algorithm.name=ppo"))
+    groups = job.rollout.generate(tiny.requests(3))
+    job.train(groups, random_rewards(groups, 0))
+    counters, expected = job.learner.save(tmp_path, {}), job.state()
+    configs = [
+        configure("algorithm.name=ppo", f"cluster.learner.zero_stage={stage}", f"model.precision={precision}")
+        for stage in range(4)
+        for precision in ("fp32", "bf16")
+    ]
+    spawn(two_ranks_restore_skip_and_save, (str(tmp_path / "store"), configs, tmp_path, counters, expected), nprocs=2)
+    for number in range(len(configs)):
+        job.learner.restore(tmp_path / str(number), counters)
+        plain.assert_same_state(job.state(), expected, tolerance=0)

@@ -1,0 +1,161 @@
+"""The learner, on real DeepSpeed, against the plain formulas."""
+
+import numpy as np
+import pytest
+import torch
+
+from rlsys import RunError
+from rlsys.config.algorithm import PRESETS
+from rlsys.config.schema import OptimizerConfig
+from rlsys.learner.learning_rate import learning_rate
+from rlsys.policies import head, weights
+from tests import plain, tiny
+from tests.local import LocalJob, compare_with_plain, random_rewards
+
+STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
+PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "bf16"])
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 5 * len(tiny.TOKENS))
+    monkeypatch.setattr(weights, "BUCKET_BYTES", 20_000)
+
+
+@STAGES
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ["optimizer.max_grad_norm=0", "algorithm.reference={beta: 0.5, payload: logits}"],
+        [
+            "model={micro_batch_tokens: 20, activation_checkpointing: true}",
+            "optimizer={max_grad_norm: 0.2, weight_decay: 0.1}",
+            "algorithm.reference={beta: 0.5, payload: hidden}",
+            "rollout={temperature: 0.6, top_p: 0.8}",
+        ],
+    ],
+    ids=["one pass", "many passes"],
+)
+def test_every_stage_makes_the_plain_update(configure, stage, changes):
+    fresh, stale, last = compare_with_plain(configure(f"cluster.learner.zero_stage={stage}", *changes))
+    assert fresh["policy/logprob_gap"] < 1e-5 and last["policy/logprob_gap"] < 1e-5 < stale["policy/logprob_gap"]
+    assert fresh["text/clip_fraction"] == 0 < stale["text/clip_fraction"]
+    assert fresh["reference/divergence"] < 1e-7 < last["reference/divergence"]
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "phi", "bloom"])
+def test_other_heads_and_separate_sequences(configure, model, architecture):
+    settings = ["cluster.learner.zero_stage=3", "algorithm.reference={beta: 0.5, payload: hidden}"]
+    assert compare_with_plain(configure(f"model.path={model(architecture)}", *settings))[2]["reference/divergence"] > 0
+
+
+ALGORITHMS = [
+    *(f"name: {name}" for name in PRESETS if name != "red_drop"),
+    *(f"reference: {{divergence: {name}, beta: 0.3}}" for name in ("reverse_kl", "forward_kl", "k1", "k2", "k3")),
+    "name: rec, weight: importance_sampling",
+    "name: opmd, importance_cap: 1.1, epochs: 2",
+    "name: grpo, mini_batches: 2, epochs: 2, entropy_coef: 0.1, dual_clip: 1.2",
+    "name: gspo, mini_batches: 3, epochs: 2, clip_low: 0.05, clip_high: 0.05",
+    "name: ppo, mini_batches: 2, epochs: 2, gamma: 0.9, value_clip: 0.05, dual_clip: 1.5, entropy_coef: 0.01",
+    "name: ppo, value_clip: null, reduction: trajectory",
+    "advantage: 'TASKS:ranks', advantage_args: {scale: 0.5}, surrogate: 'TASKS:squashed', surrogate_args: {power: 0.5}",
+]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_algorithm_makes_the_plain_update(configure, algorithm):
+    history = compare_with_plain(configure(f"algorithm={{{algorithm}}}", "model.micro_batch_tokens=20"))
+    assert all(row["grad_norm"] > 0 for row in history)
+
+
+def test_importance_weights_correct_a_sampler_that_disagrees(configure, model):
+    config = configure("algorithm.importance_cap=1.5")
+    job, oracle = LocalJob(config), plain.Trainer(config)
+    groups = LocalJob(configure(f"model.path={model(spread=0.25)}")).rollout.generate(tiny.requests(3))
+    metrics, _ = job.train(groups, rewards := random_rewards(groups, 0))
+    oracle.train(groups, rewards)
+    plain.assert_same_state(job.state(), oracle.state())
+    assert (
+        metrics["policy/logprob_gap"] > 0.1 and metrics["text/ratio_mean"] == 1 != metrics["policy/importance_weight"]
+    )
+
+
+def test_groups_without_a_gradient_are_not_computed(configure):
+    job, seen = LocalJob(configure("algorithm.reference.beta=0")), []
+    job.learner.policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: seen.append(x[0].numel()))
+    groups, before = job.rollout.generate(tiny.requests(3)), job.state()
+    metrics, advantages = job.train(groups, [[0.35] * 4, [1, None, None, None], [None] * 4])
+    assert seen == [1] and metrics["policy/steps"] == 0 and metrics["grad_norm"] == 0
+    assert advantages == {(0, 0): 0, (0, 1): 0, (0, 2): 0, (0, 3): 0, (1, 0): 0}
+    plain.assert_same_state(job.state(), before, tolerance=0)
+    metrics, _ = job.train(groups, [[0.35] * 4, [0, 1, 0, 0], [1] * 4])
+    assert metrics["policy/steps"] == sum(trajectory.count() for trajectory in groups[1].trajectories)
+
+
+@STAGES
+def test_bf16_keeps_small_updates_in_float32_master_weights(configure, stage):
+    config = configure("model.precision=bf16", f"cluster.learner.zero_stage={stage}", "optimizer={lr: 1e-6, eps: 1e-8}")
+    job, oracle = LocalJob(config), plain.Trainer(config)
+    groups, before = job.rollout.generate(tiny.requests(3)), job.state()
+    metrics, _ = job.train(groups, rewards := random_rewards(groups, 0))
+    oracle.train(groups, rewards)
+    after, expected = job.state(), oracle.state()
+    assert job.learner.weights(0)["model.model.embed_tokens.weight"].dtype == np.uint16
+    assert metrics["policy/logprob_gap"] < 0.05
+    for name in job.learner.engine.shapes:
+        assert (after[name, "weights"] - before[name, "weights"]).abs().median() == pytest.approx(1e-6, rel=0.1)
+        assert torch.cosine_similarity(*(x[name, "exp_avg"].flatten() for x in (after, expected)), dim=0) > 0.99
+
+
+@STAGES
+@PRECISIONS
+def test_a_non_finite_gradient_is_skipped_and_several_end_the_run(configure, stage, precision):
+    job = LocalJob(
+        configure(f"model.precision={precision}", f"cluster.learner.zero_stage={stage}", "algorithm.name=rec")
+    )
+    groups, before = job.rollout.generate(tiny.requests(2)), job.state()
+    good, overflowing = [[0, 1, 0, 1]] * 2, [[0, 1e300, 0, 1]] * 2
+    assert [job.train(groups, overflowing)[0]["skipped_updates"] for _ in range(2)] == [1, 1]
+    assert all(torch.equal(tensor, before[key]) for key, tensor in job.state().items())
+    assert job.train(groups, good)[0]["skipped_updates"] == 0
+    assert all(tensor.isfinite().all() and not torch.equal(tensor, before[key]) for key, tensor in job.state().items())
+    job.train(groups, overflowing), job.train(groups, overflowing)
+    with pytest.raises(RunError, match="not finite in 3 updates in a row"):
+        job.train(groups, overflowing)
+
+
+@STAGES
+@PRECISIONS
+def test_a_restored_learner_goes_on_bit_for_bit(configure, tmp_path, stage, precision):
+    settings = ["algorithm.name=ppo", "optimizer={warmup_steps: 3, decay: cosine, weight_decay: 0.1}"]
+    config = configure(f"model.precision={precision}", f"cluster.learner.zero_stage={stage}", *settings)
+    first, second = LocalJob(config), LocalJob(config)
+    groups = first.rollout.generate(tiny.requests(3))
+    for seed in range(2):
+        first.train(groups, random_rewards(groups, seed))
+    second.learner.restore(tmp_path, first.learner.save(tmp_path, {}))
+    assert first.train(groups, random_rewards(groups, 2)) == second.train(groups, random_rewards(groups, 2))
+    expected = first.state()
+    assert expected["value_head.weight", "weights"].any()
+    assert all(torch.equal(tensor, expected[key]) for key, tensor in second.state().items())
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [1, 1, 1, 1, 1, 1]),
+        ({"warmup_steps": 2, "decay": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ({"warmup_steps": 2, "decay": "cosine", "final_lr_ratio": 0.2}, [0.5, 1, 1, 0.88284, 0.6, 0.31716]),
+    ],
+)
+def test_learning_rate(settings, expected):
+    rates = [learning_rate(OptimizerConfig(lr=1.0, **settings), batch, 6) for batch in range(6)]
+    assert rates == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_scheduled_rate_is_the_one_applied(configure):
+    job = LocalJob(configure("optimizer={lr: 0.01, warmup_steps: 10, eps: 1e-8}"))
+    groups, key = job.rollout.generate(tiny.requests(3)), ("policy.model.model.norm.weight", "weights")
+    before = job.state()[key]
+    job.train(groups, random_rewards(groups, 0))
+    assert (job.state()[key] - before).abs().median() == pytest.approx(0.001, rel=0.01)

@@ -1,0 +1,59 @@
+"""The workers of a job in this process, with real DeepSpeed and no Ray."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from rlsys.learner.engine import STATES, Rendezvous
+from rlsys.learner.worker import LearnerWorker
+from rlsys.reference import ReferenceWorker
+from rlsys.rollout.worker import RolloutWorker
+from tests import plain, tiny
+
+
+class LocalJob:
+    def __init__(self, config, rendezvous=None):
+        self.config, self.version = config, 0
+        self.rollout = RolloutWorker(config)
+        self.learner = LearnerWorker(config, rendezvous or Rendezvous(str(Path(tempfile.mkdtemp(), "store"))))
+        self.reference = ReferenceWorker(config) if config.algorithm.reference.beta else None
+        if self.reference:
+            self.learner.module.set_reference_heads(self.reference.frozen_heads())
+
+    def sync(self):
+        buckets = [self.learner.weights(index) for index in range(len(self.learner.buckets))]
+        self.rollout.load(self.version, self.learner.engine.gather(buckets)[0])
+
+    def train(self, groups, rewards):
+        self.version += 1
+        return self.learner.train(groups, rewards, self.reference and self.reference.score(groups))
+
+    def state(self):
+        engine = self.learner.engine
+        return {(name, state): engine.read(name, state) for name in engine.shapes for state in STATES}
+
+
+def random_rewards(groups, seed):
+    """With a tied group where there are several, and an unscored trajectory."""
+    rng = np.random.default_rng(seed)
+    rewards = [rng.random(len(group.trajectories)).tolist() for group in groups]
+    if len(groups) > 2:
+        rewards[1] = [0.35] * len(rewards[1])
+    rewards[0][1] = None
+    return rewards
+
+
+def compare_with_plain(config, rendezvous=None, prompts=3):
+    """Trains a fresh batch, a stale one and a fresh one, beside the plain formulas. Returns the learner's metrics."""
+    job, oracle, history = LocalJob(config, rendezvous), plain.Trainer(config), []
+    for batch in range(3):
+        if batch != 1:
+            job.sync()
+        groups = job.rollout.generate(tiny.requests(prompts, batch))
+        rewards = random_rewards(groups, batch)
+        history.append(metrics := job.train(groups, rewards)[0])
+        expected = oracle.train(groups, rewards)
+        np.testing.assert_allclose([metrics["loss/total"], metrics["grad_norm"]], expected, rtol=1e-3, atol=1e-5)
+        plain.assert_same_state(job.state(), oracle.state())
+    return history

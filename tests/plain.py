@@ -1,0 +1,156 @@
+"""The methods written out plainly, sharing no code with rlsys: one sequence at a time, whole logits, float64."""
+
+import numpy as np
+import torch
+import transformers
+
+
+def load(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    return model.eval()
+
+
+def forward(model, trajectory, temperature=1.0):
+    """Log-probabilities [steps, classes], those of the choices [steps], and last hidden states [steps, width]."""
+    (segment,) = trajectory.segments
+    steps = segment.steps["text"]
+    output = model(torch.tensor(segment.tokens)[None].long(), output_hidden_states=True, use_cache=False)
+    at = torch.tensor(steps.positions)
+    every = (output.logits[0, at].double() / temperature).log_softmax(-1)
+    return (
+        every,
+        every[torch.arange(len(at)), torch.tensor(steps.choices[:, 0]).long()],
+        output.hidden_states[-1][0, at],
+    )
+
+
+def kl(log_p, log_q):
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def full_divergence(name, log_p, log_q):
+    log_m = torch.logaddexp(log_p, log_q) - np.log(2)
+    jsd = (kl(log_p, log_m) + kl(log_q, log_m)) / 2
+    return {"jsd": jsd, "reverse_kl": kl(log_p, log_q), "forward_kl": kl(log_q, log_p)}[name]
+
+
+class Trainer:
+    """Takes the same config as the learner, and the same batches."""
+
+    def __init__(self, config):
+        self.config, self.algorithm, self.version = config, config.algorithm, 0
+        self.model, self.reference = load(config.model.path), load(config.model.path).requires_grad_(False)
+        self.parameters = {f"policy.model.{name}": p for name, p in self.model.named_parameters()}
+        if self.algorithm.advantage == "gae":
+            self.parameters["value_head.weight"] = torch.zeros(1, self.model.config.hidden_size, requires_grad=True)
+            self.parameters["value_head.bias"] = torch.zeros(1, requires_grad=True)
+        o = config.optimizer
+        self.adam = torch.optim.AdamW(self.parameters.values(), o.lr, (o.beta1, o.beta2), o.eps, o.weight_decay)
+
+    def state(self):
+        return {
+            (name, state): (p if state == "weights" else self.adam.state[p][state]).detach().clone()
+            for name, p in self.parameters.items()
+            for state in ("weights", "exp_avg", "exp_avg_sq")
+        }
+
+    def train(self, groups, rewards):
+        """Returns the mean loss and gradient norm of the batch's updates."""
+        prepared = [self._prepare(group, own) for group, own in zip(groups, rewards, strict=True)]
+        parts = np.array_split(np.arange(len(groups)), self.algorithm.mini_batches)
+        results = []
+        for part in parts * self.algorithm.epochs:
+            losses = [self._losses(*item) for index in part for item in prepared[index]]
+            loss = {
+                "trajectory": sum(x.mean() for x in losses) / len(losses),
+                "token": torch.cat(losses).mean(),
+                "constant": torch.cat(losses).sum() / len(losses) / self.config.rollout.max_new_tokens,
+            }[self.algorithm.reduction]
+            self.adam.zero_grad()
+            loss.backward()
+            limit = self.config.optimizer.max_grad_norm or float("inf")
+            results.append((loss.item(), torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit).item()))
+            self.adam.step()
+        self.version += 1
+        return np.mean(results, 0)
+
+    def _values(self, hidden):
+        return (hidden @ self.parameters["value_head.weight"][0] + self.parameters["value_head.bias"]).double()
+
+    @torch.no_grad()
+    def _prepare(self, group, rewards):
+        a, scored = self.algorithm, np.array([reward for reward in rewards if reward is not None])
+        for_each = [(t, reward) for t, reward in zip(group.trajectories, rewards, strict=True) if reward is not None]
+        items = []
+        for trajectory, reward in for_each:
+            _, own, hidden = forward(self.model, trajectory, self.config.rollout.temperature)
+            sampler = torch.tensor(trajectory.segments[0].steps["text"].logprobs[:, 0]).double()
+            values = None
+            if a.advantage == "gae":
+                values, n = self._values(hidden), len(own)
+                errors = [(a.gamma * values[t + 1] if t + 1 < n else reward) - values[t] for t in range(n)]
+                advantage = [
+                    sum((a.gamma * a.gae_lambda) ** (k - t) * errors[k] for k in range(t, n)) for t in range(n)
+                ]
+            elif len(scored) < 2 or np.ptp(scored) == 0:
+                advantage = 0.0
+            elif a.advantage.endswith(":ranks"):
+                advantage = a.advantage_args["scale"] * ((scored < reward).sum() - (len(scored) - 1) / 2)
+            else:
+                advantage = {
+                    "group_normalized": (reward - scored.mean()) / (scored.std(ddof=1) + 1e-6),
+                    "group_centered": reward - scored.mean(),
+                    "leave_one_out": reward - (scored.sum() - reward) / (len(scored) - 1),
+                }[a.advantage]
+            old = own if group.version == self.version else sampler
+            items.append((trajectory, torch.tensor(advantage, dtype=torch.float64), old, sampler, values))
+        return items
+
+    def _losses(self, trajectory, advantage, old, sampler, old_values):
+        a, temperature = self.algorithm, self.config.rollout.temperature
+        every, chosen, hidden = forward(self.model, trajectory, temperature)
+        loss = -self._surrogate(chosen, old, advantage)
+        if a.importance_cap:
+            loss = loss * (old - sampler).exp().clamp(max=a.importance_cap)
+        if a.regularizer not in (None, "none"):
+            loss = loss + a.regularizer_coef * ((chosen - old) ** 2 if a.regularizer == "k2" else -chosen)
+        if a.reference.beta:
+            reference_every, reference_chosen, _ = forward(self.reference, trajectory, temperature)
+            d, name = reference_chosen - chosen, a.reference.divergence
+            sampled = {"k1": -d, "k2": d**2 / 2, "k3": d.exp() - d - 1}
+            divergence = sampled[name] if name in sampled else full_divergence(name, every, reference_every)
+            loss = loss + a.reference.beta * divergence
+        loss = loss + a.entropy_coef * (every.exp() * every).sum(-1)
+        if old_values is not None:
+            values, returns = self._values(hidden), advantage + old_values
+            error = (values - returns) ** 2
+            if a.value_clip:
+                near = old_values + (values - old_values).clamp(-a.value_clip, a.value_clip)
+                error = torch.max(error, (near - returns) ** 2)
+            loss = loss + a.value_coef * error / 2
+        return loss
+
+    def _surrogate(self, chosen, old, advantage):
+        a, ratio = self.algorithm, (chosen - old).exp()
+        if a.surrogate.endswith(":squashed"):
+            return advantage * ratio ** a.surrogate_args["power"]
+        if a.surrogate == "rec":
+            ratio = ratio.detach()
+            inside = ratio <= 1 + a.epsilon_high if advantage >= 0 else ratio >= 1 - a.epsilon_low
+            weight = {"none": 1, "importance_sampling": ratio, "advantage": (advantage / a.temp).exp()}[a.weight]
+            return advantage * weight * chosen * {"none": 1, "one-side": inside}[a.clip_mode]
+        if a.ratio == "trajectory":
+            ratio = (chosen - old).mean().exp().expand_as(chosen)
+        value = torch.min(ratio * advantage, ratio.clamp(1 - a.clip_low, 1 + a.clip_high) * advantage)
+        return torch.where(advantage < 0, torch.max(value, a.dual_clip * advantage), value) if a.dual_clip else value
+
+
+def assert_same_state(ours, theirs, tolerance=1e-3):
+    """By each tensor's size, because one that is wrong throughout must not hide behind an absolute tolerance."""
+    assert ours.keys() == theirs.keys()
+    for key, expected in theirs.items():
+        floor = {"weights": 1e-6, "exp_avg": 1e-7, "exp_avg_sq": 1e-12}[key[1]]
+        allowed = (tolerance / 100 if key[1] == "weights" else tolerance) * expected.norm() + floor
+        assert (ours[key] - expected).norm() <= allowed, (key, (ours[key] - expected).norm(), expected.norm())

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from rlsys import InputError
+from rlsys.config.schema import ModelConfig
+from rlsys.objectives import score_logits
+from rlsys.policies import tree_attention
+from rlsys.policies.loading import load_policy
+from rlsys.trajectory import TEXT
+from tests import plain, tiny
+
+
+def trajectories():
+    """Two prompts that start alike and a lone one, with repeated and forking completions."""
+    rng = np.random.default_rng(0)
+    prompts = [[0, 4, 5, 6, 7, 8, 9], [0, 4, 5, 9, 3], [6]]
+    completions = [[3, 4, 5, 1], [3, 4, 5, 1], [3, 4, 9], [1], rng.integers(3, 16, 12).tolist()]
+    return [tiny.completion(prompt, chosen) for prompt in prompts for chosen in completions]
+
+
+def score(policy, budget, mix):
+    packed, head = policy.pack(trajectories(), budget), policy.heads(0.7)[TEXT]
+    logprobs = torch.zeros(len(packed.tables[TEXT]))
+    for micro in packed.micro_batches:
+        rows = micro.rows[TEXT]
+
+        def chunk_loss(chunk, logits, rows=rows):
+            scores = score_logits(logits, packed.tables[TEXT].choices[rows[chunk]]).logprobs[:, 0]
+            logprobs[rows[chunk]] = scores.detach()
+            return (scores * mix[rows[chunk]]).sum()
+
+        head.loss(policy(micro.tree)[micro.nodes[TEXT]], chunk_loss).backward()
+    return logprobs
+
+
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, *tiny.SEPARATE])
+@pytest.mark.parametrize(("budget", "recompute"), [(4096, False), (24, True)])
+def test_log_probabilities_and_gradients_are_the_plain_forward_passs(
+    model, monkeypatch, architecture, budget, recompute
+):
+    monkeypatch.setitem(tree_attention._BLOCK, "cpu", 7)
+    policy, stock = load_policy(ModelConfig(str(model(architecture)))), plain.load(model(architecture))
+    assert policy.shares_prefixes == (architecture in tiny.ARCHITECTURES), policy.separate_because
+    if recompute:
+        policy.checkpoint_activations()
+    expected = torch.cat([plain.forward(stock, trajectory, 0.7)[1] for trajectory in trajectories()]).float()
+    mix = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
+    (expected * mix).sum().backward()
+
+    torch.testing.assert_close(score(policy, budget, mix), expected.detach(), atol=1e-4, rtol=1e-5)
+    for (name, ours), theirs in zip(policy.model.named_parameters(), stock.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() <= 1e-4 * theirs.grad.norm() + 1e-4, name
+
+
+def test_a_shared_prefix_is_embedded_once(model):
+    policy, seen = load_policy(ModelConfig(str(model()))), []
+    policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
+    group = [tiny.completion([0] + [5] * 99, [first, 4, 4, 4]) for first in range(3, 11)]
+    policy(policy.pack(group, 4096).micro_batches[0].tree)
+    assert seen == [100 + 8 * 3]
+
+
+def test_activation_checkpointing_keeps_less(model):
+    def saved_elements(recompute):
+        policy, sizes = load_policy(ModelConfig(str(model()))), []
+        if recompute:
+            policy.checkpoint_activations()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+            policy(policy.pack(trajectories(), 4096).micro_batches[0].tree)
+        return sum(sizes)
+
+    assert saved_elements(True) < saved_elements(False) / 4
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("change", [lambda x: 30 * (x / 30).tanh(), lambda x: x / 2])
+def test_an_unknown_head_is_refused(model, monkeypatch, precision, change):
+    forward = transformers.LlamaForCausalLM.forward
+
+    def changed(*args, **kwargs):
+        output = forward(*args, **kwargs)
+        output.logits = change(output.logits)
+        return output
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", changed)
+    with pytest.raises(InputError, match=r"model\.path: LlamaForCausalLM changes its logits"):
+        load_policy(ModelConfig(str(model()), precision))
+
+
+def test_mixing_outside_attention_is_noticed(model, monkeypatch):
+    mlp = transformers.models.llama.modeling_llama.LlamaMLP
+    forward = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x.cumsum(1)))
+    assert "differ" in load_policy(ModelConfig(str(model()))).separate_because

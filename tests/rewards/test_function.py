@@ -1,0 +1,95 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rlsys import InputError, RunError
+from rlsys.config.schema import RewardConfig
+from rlsys.rewards.builtin import contains, exact_match
+from rlsys.rewards.function import Reward, total_rewards
+from rlsys.trajectory import Group, Prompt
+from tests import tiny
+
+PROMPT = Prompt("p-7", np.array([0]), "ask", {"answer": "x", "tags": []})
+GROUP = Group("p-7", 0, "sample", tuple(replace(tiny.completion([0], [n, 1]), text=t) for n, t in ((4, "x"), (5, "y"))))
+
+
+@pytest.fixture
+def reward(tmp_path):
+    def write(source, **settings):
+        (tmp_path / "mine.py").write_text(source)
+        return Reward(RewardConfig(f"{tmp_path}/mine.py:f", name="f", **settings), "rewards[0]")
+
+    return write
+
+
+def test_a_function_gets_trls_arguments(reward):
+    function = reward("def f(**given):\n    f.given = given\n    return [1, None]", args={"strict": True})
+    assert function.score(PROMPT, GROUP) == [1.0, None]
+    assert function._function.given == {
+        "prompts": ["ask", "ask"],
+        "completions": ["x", "y"],
+        "completion_ids": [[4, 1], [5, 1]],
+        "answer": ["x", "x"],
+        "tags": [[], []],
+        "strict": True,
+    }
+    function.score(replace(PROMPT, content=[{"role": "user", "content": "ask"}]), GROUP)
+    assert function._function.given["completions"][1] == [{"role": "assistant", "content": "y"}]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(completions, answer): return [a == b for a, b in zip(completions, answer)]",
+        "import numpy\ndef f(completions): return numpy.array([1, 0], 'float32')",
+        "import torch\ndef f(completions): return [torch.tensor(1.0), torch.tensor(0)]",
+        "async def f(completions): return (1, 0)",
+        "import beside\nf = beside.g",
+    ],
+)
+def test_forms_that_users_write(reward, tmp_path, source):
+    (tmp_path / "beside.py").write_text("def g(**_): return [1, 0]")
+    assert reward(source).score(PROMPT, GROUP) == [1.0, 0.0]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("1 / 0", "raised ZeroDivisionError: division by zero ("),
+        ("return [1, float('nan')]", "returned nan"),
+        ("return [1, '2']", "returned '2'"),
+        ("return [1]", "must return a list of 2 numbers"),
+        ("return 1.0", "must return a list of 2 numbers"),
+        ("raise SystemExit(3)", "raised SystemExit"),
+    ],
+)
+def test_a_failure_names_the_prompt(reward, body, cause):
+    with pytest.raises(RunError, match=f"the reward f, on prompt 'p-7', {re.escape(cause)}"):
+        reward(f"def f(completions):\n    {body}").score(PROMPT, GROUP)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("def f(completions, solution): ...", "missing a required argument: 'solution'"),
+        ("def g(): ...", "has no function 'f'"),
+        ("def f(:", "SyntaxError"),
+        ("import no_such_package", "No module named 'no_such_package'"),
+    ],
+)
+def test_a_function_that_cannot_be_called_is_refused(reward, source, cause):
+    with pytest.raises(InputError, match=rf"^rewards\[0\].*{re.escape(cause)}"):
+        reward(source).check(["answer"], "data.train")
+
+
+def test_built_in_rewards():
+    texts, answers = [" 42\n", "It is 42.", "142", "a+b", "x"], [42, "42", "42", "a+b", None]
+    assert exact_match(texts, answers) == [1, 0, 0, 1, None]
+    assert contains(texts, answers) == [1, 1, 0, 1, None]
+
+
+def test_the_total_is_unscored_only_where_no_reward_that_counts_scored():
+    configs = [RewardConfig("a", 2.0), RewardConfig("b", 0.5), RewardConfig("logged", 0.0)]
+    assert total_rewards(configs, [[1, None, None], [1, 4, None], [9, 9, 9]]) == [2.5, 2.0, None]

@@ -1,0 +1,41 @@
+"""The recipe and the generated files that ship with the project."""
+
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+
+import rlsys
+from rlsys.examples.quickstart import make_data
+from rlsys.model_files import locate_model
+from rlsys.plan import make_plan
+from rlsys.reference import ReferenceWorker
+from rlsys.rollout.worker import RolloutWorker
+from rlsys.trajectory import Request
+from tests import plain
+
+
+def test_the_config_page_is_current():
+    script = runpy.run_path(str(Path(__file__).parents[1] / "docs/make_config_page.py"))
+    assert script["PAGE"].read_text() == script["page"](), "run `make docs`"
+
+
+def test_the_quickstart_holds_out_its_names_and_cities():
+    texts = {split: Path(make_data.__file__).with_name(f"{split}.jsonl").read_text() for split in make_data.ROWS}
+    assert texts == {split: make_data.data_file(split) for split in texts}
+    words = {row["answer"] for row in map(json.loads, texts["eval"].splitlines()) if not row["answer"].isdigit()}
+    assert len(words) > 20 and not any(word in texts["train"] for word in words)
+
+
+def test_sampler_and_reference_agree_with_the_real_quickstart_model():
+    """It needs `make models`."""
+    config = rlsys.load_config("quickstart", ["rollout.group_size=2", "algorithm.reference.divergence=k3"])
+    rollout, stock = RolloutWorker(config), plain.load(locate_model(config.model.path))
+    groups = rollout.generate([Request(p.id, p.tokens, 0) for p in make_plan(config).held_out[:2]])
+    assert rollout.policy.shares_prefixes
+    for group, scores in zip(groups, ReferenceWorker(config).score(groups), strict=True):
+        for trajectory, reference in zip(group.trajectories, scores, strict=True):
+            expected = plain.forward(stock, trajectory)[1].detach()
+            np.testing.assert_allclose(trajectory.segments[0].steps["text"].logprobs[:, 0], expected, atol=1e-3)
+            np.testing.assert_allclose(reference["text"][:, 0], expected, atol=1e-3)

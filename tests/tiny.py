@@ -1,0 +1,86 @@
+"""Tiny real models with random weights, and tasks that they can learn."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, processors
+
+from rlsys.trajectory import TEXT, Request, Segment, Steps, Trajectory
+
+TOKENS = ["<s>", "</s>", "<unk>", *"abcdefgh :?", "ab", "cd"]
+BOS, EOS = 0, 1
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.content }}:{% endfor %}"
+    "{% if add_generation_prompt %}{{ cue | default('?') }}{% endif %}"
+)
+
+_ATTENTION = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48}
+ARCHITECTURES = {
+    "llama": _ATTENTION | {"tie_word_embeddings": True},
+    "qwen3": _ATTENTION | {"head_dim": 16},
+    "gemma2": _ATTENTION
+    | {
+        "head_dim": 8,
+        "query_pre_attn_scalar": 4,
+        "sliding_window": 4,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 2.0,
+    },
+    "gpt2": {"n_head": 4, "scale_attn_by_inverse_layer_idx": True},  # with dropout, which must stay off
+    "mistral": _ATTENTION | {"sliding_window": 5},
+    "granite": _ATTENTION | {"logits_scaling": 3.0, "attention_multiplier": 0.4, "embedding_multiplier": 2.0},
+    "cohere": _ATTENTION | {"logit_scale": 0.5},
+    "phi": _ATTENTION,  # a bias in the head
+    "mixtral": _ATTENTION | {"num_local_experts": 3},
+}
+# These cannot share prefixes: ALiBi, a state-space model, convolutions between attention, attention sinks.
+SEPARATE = {
+    "bloom": {"n_head": 4},
+    "mamba": {"state_size": 4, "tie_word_embeddings": False},
+    "lfm2": _ATTENTION | {"layer_types": ["conv", "full_attention"]},
+    "gpt_oss": _ATTENTION | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 4},
+}
+
+
+def write_model(folder, architecture="llama", spread=0.2, **changes):
+    """`spread` is wide by default, so that attention is far from uniform and a wrong mask shows."""
+    settings = {"vocab_size": len(TOKENS), "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": spread}
+    settings |= {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None, "max_position_embeddings": 512}
+    config = transformers.AutoConfig.for_model(architecture, **settings | (ARCHITECTURES | SEPARATE)[architecture])
+    config.update(changes)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer = Tokenizer(models.BPE({t: i for i, t in enumerate(TOKENS)}, [("a", "b"), ("c", "d")], unk_token="<unk>"))
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.decoder = decoders.Fuse()
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE, **special)
+    fast.save_pretrained(folder)
+    return Path(folder)
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def task_rows(count=12):
+    """The answer is e after a, and f after b."""
+    prompts = [f"{'cdgh'[i % 4] * (1 + i // 4)} {'ab'[i % 2]}" for i in range(count)]
+    return [{"id": f"row-{i}", "prompt": prompt, "answer": "ef"[i % 2]} for i, prompt in enumerate(prompts)]
+
+
+def requests(count, seed=0):
+    rng = np.random.default_rng(seed)
+    prompts = [[BOS, *rng.integers(3, len(TOKENS), 2 + 3 * (i % 4))] for i in range(count)]
+    return [Request(i, np.array(prompt, np.int32), 100 * seed + i) for i, prompt in enumerate(prompts)]
+
+
+def completion(prompt, chosen):
+    """A text trajectory, as if sampled."""
+    choices = np.array(chosen)[:, None]
+    steps = Steps(len(prompt) - 1 + np.arange(len(chosen)), choices, np.zeros(choices.shape, np.float32))
+    return Trajectory((Segment(np.array([*prompt, *chosen[:-1]]), {TEXT: steps}),))
