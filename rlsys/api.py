@@ -93,7 +93,9 @@ def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]
     terminal.say(f"Evaluating {checkpoint.path if checkpoint else plan.config.model.path}")
 
     async def work(connection: Connection, placements: Mapping[str, Placement]) -> Any:
-        async with start_workers(plan.config, placements, connection, checkpoint and checkpoint.path) as workers:
+        async with start_workers(
+            plan.config, placements, connection, checkpoint.path if checkpoint else None
+        ) as workers:
             _tell(workers, terminal)
             return await Collector(plan, workers).evaluate(None)
 
@@ -131,7 +133,7 @@ def _show(plan: Plan, terminal: Terminal) -> None:
         resources = {role: f"{p.workers} x ({p.threads} threads, {p.gpus:g} GPUs)" for role, p in placements.items()}
     resumed = RunFolder(config.run.dir).resume_point(config, plan.identity)
     actors = {f"{role} actors": text for role, text in resources.items()}
-    terminal.facts(describe(plan, actors, resumed and resumed.step))
+    terminal.facts(describe(plan, actors, resumed.step if resumed else None))
 
 
 @contextmanager

@@ -100,7 +100,7 @@ class Collector:
             completions, refs = await self._pools["rollout"].produce(
                 "generate", len(requests), requests, job.weights, job.evaluation
             )
-        return [_Generated(*pair, *made) for pair, *made in zip(seeded, refs, completions, strict=True)]
+        return [_Generated(*pair, ref, made) for pair, ref, made in zip(seeded, refs, completions, strict=True)]
 
     async def _refer(self, job: _Job, groups: list[Any], turn: asyncio.Barrier) -> list[Any]:
         if "reference" not in self._pools:

@@ -14,6 +14,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
@@ -29,7 +30,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     home = _move_home()
     try:
-        context = ray.init(
+        context: Any = ray.init(
             address="local",
             include_dashboard=True,
             dashboard_host="127.0.0.1",

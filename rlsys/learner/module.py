@@ -1,7 +1,8 @@
 """The module that DeepSpeed wraps. All use of parameters happens inside its `forward`, as ZeRO-3 needs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -47,10 +48,12 @@ class LearnerModule(nn.Module):
         """Those that `forward` reads without calling the module that owns them."""
         return [part for head in self.policy.heads().values() for part in (head.weight, head.bias) if part is not None]
 
-    def set_reference_heads(self, heads: dict[str, dict]) -> None:
+    def set_reference_heads(self, heads: dict[str, dict[str, Any]]) -> None:
         for kind, given in heads.items():
-            tensors = {name: to_tensor(given[name]).clone() for name in ("weight", "bias") if given[name] is not None}
-            self._reference_heads[kind] = Head(**given | tensors).to(self.policy.device)
+            tensors: dict[str, Any] = {
+                name: to_tensor(given[name]).clone() for name in ("weight", "bias") if given[name] is not None
+            }
+            self._reference_heads[kind] = replace(Head(**given), **tensors).to(self.policy.device)
 
     def forward(self, micro: MicroBatch, work: Callable[[str, Head, Tensor, Tensor | None], Tensor]) -> Tensor:
         """Sums `work(kind, head, hidden, values)` over the kinds. Every head runs, even with no steps to score."""
