@@ -1,21 +1,18 @@
 """What the commands do, as functions."""
 
-import asyncio
-import copy
 import os
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rlsys.cluster.collection import Collector
-from rlsys.cluster.connection import Connection, connect, is_embedded
-from rlsys.cluster.placement import Placement, check_store, place, store_bytes
-from rlsys.cluster.workers import Workers, cluster_nodes, start_workers, this_machine
-from rlsys.config import Config, load_config
-from rlsys.config.checks import complete_and_check
+from rlsys.cluster.connection import Connection, connect, is_embedded, this_machine
+from rlsys.cluster.placement import Node, Placement, check_store, place, store_bytes
+from rlsys.cluster.pool import run_to_end
+from rlsys.cluster.workers import Workers, cluster_nodes, start_workers
+from rlsys.config import Config, load_config, reload_config
 from rlsys.errors import InputError
 from rlsys.learner.storage import export_model
 from rlsys.loop import Loop
@@ -28,7 +25,6 @@ from rlsys.runs.folder import RunFolder
 from rlsys.runs.logs import EVAL_SAMPLES, METRICS
 from rlsys.signals import Stopped, StopRequest
 
-T = TypeVar("T")
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -53,15 +49,16 @@ def train(config: ConfigSource) -> TrainResult:
     async def work(connection: Connection, placements: Mapping[str, Placement], resumed: Checkpoint | None) -> int:
         async with start_workers(plan.config, placements, connection) as workers:
             _tell(workers, terminal)
-            with stop.listening(), terminal.progress(resumed.step if resumed else 0, run.steps):
+            stop.training = True
+            with terminal.progress(resumed.step if resumed else 0, run.steps):
                 return await Loop(plan, workers, folder, terminal).run(resumed, stop)
 
     with folder.open(plan.config, plan.identity) as resumed:
         if folder.is_exported(run.steps) and resumed and resumed.step == run.steps:
             terminal.say("This run is finished. Raise run.steps to go on, or choose another run.dir.")
         else:
-            with _cluster(plan, plan.roles, terminal) as (connection, placements):
-                step = _run(work(connection, placements, resumed))
+            with _cluster(plan, plan.roles, terminal) as (connection, placements), stop.listening():
+                step = run_to_end(work(connection, placements, resumed))
             if stop.number is not None and step < run.steps:
                 raise Stopped(stop.number, f"Saved step {step}. The same command resumes.")
         metrics = folder.logs.read(METRICS)
@@ -100,7 +97,7 @@ def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]
             return await Collector(plan, workers).evaluate(None)
 
     with _cluster(plan, ("rollout", "reward"), terminal) as (connection, placements):
-        groups = _run(work(connection, placements))
+        groups = run_to_end(work(connection, placements))
     row = {"step": checkpoint.step if checkpoint else 0} | eval_metrics(groups)
     terminal.results([row], list(eval_sample_rows(groups, row["step"])), plan.held_out)
     return row
@@ -117,19 +114,14 @@ def export(run_dir: str | os.PathLike[str], destination: str | os.PathLike[str],
 
 
 def _config(source: ConfigSource) -> Config:
-    if not isinstance(source, Config):
-        return load_config(source)
-    # The caller may have changed it since it was loaded.
-    config = copy.deepcopy(source)
-    complete_and_check(config)
-    return config
+    return reload_config(source) if isinstance(source, Config) else load_config(source)
 
 
 def _show(plan: Plan, terminal: Terminal) -> None:
     config = plan.config
     resources = {role: f"{getattr(config.cluster, role).workers} on the cluster" for role in plan.roles}
     if is_embedded(config.cluster.address):
-        placements = place(config, plan.roles, this_machine())
+        placements = _fit(plan, plan.roles, [this_machine()])
         resources = {role: f"{p.workers} x ({p.threads} threads, {p.gpus:g} GPUs)" for role, p in placements.items()}
     resumed = RunFolder(config.run.dir).resume_point(config, plan.identity)
     actors = {f"{role} actors": text for role, text in resources.items()}
@@ -139,28 +131,20 @@ def _show(plan: Plan, terminal: Terminal) -> None:
 @contextmanager
 def _cluster(plan: Plan, roles: Sequence[str], terminal: Terminal) -> Iterator[tuple[Connection, dict[str, Placement]]]:
     config = plan.config
-    needed = store_bytes(config, plan.parameters) if "learner" in roles else 0
-    with connect(config.cluster.address, needed) as connection:
-        nodes = cluster_nodes()
-        placements = place(config, roles, nodes)
-        check_store(needed, nodes)
+    with connect(config.cluster.address, store_bytes(config, plan.parameters, gpus=False)) as connection:
+        placements = _fit(plan, roles, cluster_nodes())
         if connection.dashboard:
             terminal.say(f"Ray dashboard: http://{connection.dashboard} (`ray get-auth-token` prints its token)")
         yield connection, placements
 
 
+def _fit(plan: Plan, roles: Sequence[str], nodes: Sequence[Node]) -> dict[str, Placement]:
+    placements = place(plan.config, roles, nodes)
+    if learner := placements.get("learner"):
+        check_store(store_bytes(plan.config, plan.parameters, gpus=learner.gpus > 0), nodes)
+    return placements
+
+
 def _tell(workers: Workers, terminal: Terminal) -> None:
     if workers.separate_because:
         terminal.say(f"This model runs separate sequences, without shared prefixes: {workers.separate_because}.")
-
-
-def _run(work: Coroutine[Any, Any, T]) -> T:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass  # the usual case; the run's errors must not be chained to this one
-    else:
-        # A notebook already runs an event loop in this thread.
-        with ThreadPoolExecutor(1) as executor:
-            return executor.submit(asyncio.run, work).result()
-    return asyncio.run(work)

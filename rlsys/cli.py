@@ -1,6 +1,7 @@
 """The `rlsys` command."""
 
 import argparse
+import io
 import json
 import signal
 import sys
@@ -13,6 +14,8 @@ from rlsys.signals import Stopped
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model writes what it likes, in any locale
     parser = _parser()
     # argparse would not take overrides that follow an option.
     arguments, rest = parser.parse_known_args(argv)
@@ -20,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         _dispatch(arguments, rest)
-    except (InputError, RunError) as error:
+    except (InputError, RunError, OSError) as error:
         print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as stop:

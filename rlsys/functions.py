@@ -12,6 +12,11 @@ from typing import Any
 from rlsys.errors import InputError
 
 
+def is_function_spec(spec: str) -> bool:
+    source, _, name = spec.rpartition(":")
+    return bool(source) and name.isidentifier()
+
+
 def file_of(spec: str) -> Path | None:
     """The file that a spec names, if it names one."""
     source = spec.rpartition(":")[0]

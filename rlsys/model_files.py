@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections import Counter
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -23,20 +24,22 @@ def locate_model(path: str) -> Path:
     return folder
 
 
-def parameter_count(folder: Path) -> int:
-    total = 0
+def parameter_counts(folder: Path) -> Counter[str]:
+    """By the type in which they are stored, such as BF16 or F32."""
+    counts: Counter[str] = Counter()
     for file in _weight_files(folder):
         try:
             with safe_open(file, "numpy") as tensors:
-                total += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
+                for tensor in map(tensors.get_slice, tensors.keys()):
+                    counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
         except SafetensorError as error:
             raise InputError(f"model.path: {file} is damaged: {error}") from error
-    return total
+    return counts
 
 
 def model_fingerprint(folder: Path) -> str:
-    """Tells models apart by the head, middle and tail of each weight file, so it is quick at any size."""
-    digest = hashlib.sha256()
+    """Tells models apart by their config and the head, middle and tail of each weight file: quick at any size."""
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
     for file in _weight_files(folder):
         size = file.stat().st_size
         with file.open("rb") as stream:

@@ -19,6 +19,7 @@ class Stopped(KeyboardInterrupt):
 class StopRequest:
     def __init__(self) -> None:
         self.number: int | None = None
+        self.training = False  # until then there is nothing to save, and a signal stops at once
 
     def __call__(self) -> bool:
         return self.number is not None
@@ -37,8 +38,8 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        if self.number is None:
+        if self.training and self.number is None:
             self.number = number
             os.write(2, b"\nSaving after this step. Press Ctrl-C to stop at once.\n")
-        elif number == signal.SIGINT:
+        elif number == signal.SIGINT or not self.training:
             raise Stopped(number, "Stopped at once. The same command resumes from the last checkpoint.")

@@ -5,11 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from rlsys.learner.engine import STATES, Rendezvous
+from rlsys.learner.engine import STAGE_3, STATES, Rendezvous
 from rlsys.learner.worker import LearnerWorker
 from rlsys.reference import ReferenceWorker
 from rlsys.rollout.worker import RolloutWorker
 from tests import plain, tiny
+
+# Otherwise ZeRO-3 would keep every parameter of a tiny model whole, and never release one as it does for real models.
+STAGE_3.update(dict.fromkeys(STAGE_3, 0))
 
 
 class LocalJob:

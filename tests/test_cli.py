@@ -33,8 +33,10 @@ def test_check_prints_the_plan_and_writes_nothing(job, capsys, tmp_path):
     for fact in ("12 prompts to train", "4 prompts x 4 samples", "0.04 x jsd", "6 (2 passes", "rollout actors 3 x"):
         assert fact in printed
     assert not (tmp_path / "run").exists()
-    main(["check", job, "algorithm.reference.beta=0"])
-    assert "reference actors" in printed and "reference actors" not in capsys.readouterr().out
+    main(["check", job, "algorithm.reference={beta: 0, divergence: k3}"])
+    without = capsys.readouterr().out
+    assert "reference actors" in printed and "reference actors" not in without
+    assert "does nothing while reference.beta is 0" in without and "warning" not in printed
 
 
 @pytest.mark.parametrize("command", ["check", "train"])
@@ -48,6 +50,8 @@ def test_check_prints_the_plan_and_writes_nothing(job, capsys, tmp_path):
         ("data.max_prompt_tokens=4", "train.jsonl, row 5: the prompt has 5 tokens"),
         ("rewards.0.fn=nowhere.py:f", "rewards[0].fn: no file"),
         ("rewards.0.fn=exact", "rewards[0].fn: 'exact' is not built in"),
+        ("rewards.0.fn=dir/mine.py", "rewards[0].fn: 'dir/mine.py' is not built in"),
+        ("rewards.0.fn=http://localhost:80/score", "rewards[0].fn: 'http://localhost:80/score' is not built in"),
         ("algorithm.advantage=math:floor", "algorithm.advantage: a trial call failed"),
         ("algorithm.advantage=torch:sum", "algorithm.advantage: "),
         ("cluster.learner.gpus=1", "cluster.learner.gpus: the job asks for 1 GPUs"),

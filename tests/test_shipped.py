@@ -8,6 +8,7 @@ import numpy as np
 
 import rlsys
 from rlsys.examples.quickstart import make_data
+from rlsys.examples.quickstart.rewards import answer_share
 from rlsys.model_files import locate_model
 from rlsys.plan import make_plan
 from rlsys.reference import ReferenceWorker
@@ -26,6 +27,11 @@ def test_the_quickstart_holds_out_its_names_and_cities():
     assert texts == {split: make_data.data_file(split) for split in texts}
     words = {row["answer"] for row in map(json.loads, texts["eval"].splitlines()) if not row["answer"].isdigit()}
     assert len(words) > 20 and not any(word in texts["train"] for word in words)
+
+
+def test_the_quickstarts_partial_credit():
+    replies = [[{"role": "assistant", "content": text}] for text in (" 37", "He is 37", "137", "")]
+    assert answer_share(replies, ["37"] * 4) == [1, 0.25, 0, 0]
 
 
 def test_sampler_and_reference_agree_with_the_real_quickstart_model():

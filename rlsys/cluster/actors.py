@@ -13,6 +13,7 @@ from typing import Any
 import ray
 
 from rlsys.config import Config
+from rlsys.errors import InputError
 from rlsys.outcomes import Completion
 from rlsys.trajectory import Group, Prompt, Request
 
@@ -97,6 +98,8 @@ class LearnerActor:
         """Returns the number of buckets in a version of the weights."""
         import torch
 
+        if not Path(config.run.dir).is_dir():
+            raise InputError(f"run.dir: the node of learner {rank} does not see {config.run.dir}; use shared storage")
         # DeepSpeed looks at the machine, and would pick a card that this rank was not given.
         os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
         from rlsys.learner.engine import Rendezvous

@@ -40,6 +40,7 @@ class _Job:
 class Collector:
     def __init__(self, plan: Plan, workers: Workers) -> None:
         self._plan, self._config, self._pools = plan, plan.config, workers.pools
+        self._hung: RunError | None = None
         data = plan.config.data
         self._order = PromptOrder(len(plan.train), data.prompts_per_step, plan.config.run.seed, shuffle=data.shuffle)
 
@@ -125,11 +126,14 @@ class Collector:
         config = self._config.rewards[index]
         # The clock runs here, because a function that never returns may never let go of its process either.
         async with self._pools["reward"].worker() as actor:
+            if self._hung is not None:
+                raise self._hung  # this actor may be the one that hangs, through no fault of this prompt
             call = actor.score.remote(index, group.prompt, group.ref, group.seed)
             try:
                 return await asyncio.wait_for(result(call, "reward"), config.timeout)
             except TimeoutError:
-                raise RunError(
+                self._hung = self._hung or RunError(
                     f"the reward {config.name}, on prompt {group.prompt.id!r}, did not return within "
                     f"{config.timeout:g} s (rewards[{index}].timeout)"
-                ) from None
+                )
+                raise self._hung from None

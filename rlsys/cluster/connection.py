@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import socket
 import subprocess
@@ -15,11 +16,15 @@ from pathlib import Path
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.utils import get_num_cpus
 
+from rlsys.cluster.placement import Node
 from rlsys.errors import InputError, RunError
 
-# Ray leaves this share of the memory to the object store by default.
-_STORE_SHARE = 0.3
+# The share of the free memory that Ray gives the object store by default, and the most that we give it.
+_STORE_SHARE, _MOST_STORE_SHARE = 0.3, 0.5
+# Beside the weights, the store holds groups, reference scores and the frozen head.
+_STORE_HEADROOM = 1.5
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,15 @@ _open: list[Connection] = []
 def is_embedded(address: str | None) -> bool:
     """Ray's job service names its cluster in RAY_ADDRESS."""
     return (address or os.environ.get("RAY_ADDRESS") or "local") == "local" and not ray.is_initialized()
+
+
+def this_machine() -> Node:
+    """The most that an embedded Ray can offer. Ray heeds a container's CPU quota, but not an affinity mask."""
+    import torch
+
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else math.inf
+    cores = max(1, min(allowed, get_num_cpus(override_docker_cpu_warning=True)))
+    return Node(cores, torch.cuda.device_count(), _MOST_STORE_SHARE * psutil.virtual_memory().available)
 
 
 @contextmanager
@@ -82,10 +96,12 @@ def _embedded(store_bytes: int) -> Iterator[tuple[str, str | None]]:
         "RAY_enable_worker_prestart": "0",  # our actors have an environment of their own, so these would go unused
         "RAY_prestart_worker_first_driver": "0",
     }
-    available = psutil.virtual_memory().available
-    wanted = store_bytes if _STORE_SHARE * available < store_bytes < available / 2 else None
+    machine = this_machine()
+    wanted = int(min(_STORE_HEADROOM * store_bytes, machine.store_bytes))
+    by_default = _STORE_SHARE * psutil.virtual_memory().available
+    options = {"num_cpus": int(machine.cpus), "object_store_memory": wanted if wanted > by_default else None}
     reading, writing = os.pipe()
-    settings = json.dumps({"pipe": writing, "object_store_memory": wanted})
+    settings = json.dumps({"pipe": writing, "options": options})
     with tempfile.TemporaryFile("w+") as log, os.fdopen(reading) as pipe:
         command = [sys.executable, "-P", "-m", "rlsys.cluster.head", settings]
         # A new session, so that a signal for the driver's group leaves Ray alive to write the checkpoint.

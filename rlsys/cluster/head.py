@@ -34,9 +34,9 @@ def main() -> None:
             address="local",
             include_dashboard=True,
             dashboard_host="127.0.0.1",
-            object_store_memory=settings["object_store_memory"],
             logging_level=logging.ERROR,
             log_to_driver=False,
+            **settings["options"],
         )
         with os.fdopen(settings["pipe"], "w") as pipe:
             addresses = {"address": context.address_info["gcs_address"], "dashboard": context.dashboard_url}

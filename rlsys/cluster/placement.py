@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rlsys.config import Config
 from rlsys.errors import InputError
+from rlsys.schedule import Schedule
 
 # `cpus: auto` reserves next to nothing, but enough to keep actors off a head node that offers no cores.
 _TOKEN_CPUS = 0.001
@@ -55,11 +56,11 @@ def place(config: Config, roles: Sequence[str], nodes: Sequence[Node]) -> dict[s
     return placements
 
 
-def store_bytes(config: Config, parameters: int) -> int:
-    """Room for every weight version that is held at once, one more being published, and one being evaluated."""
-    schedule = config.sync.schedule
-    versions = schedule.most_versions + (schedule.interval > 1 or schedule.offline or schedule.offset > 0)
-    return versions * parameters * (2 if config.model.precision == "bf16" else 4)
+def store_bytes(config: Config, parameters: int, *, gpus: bool) -> int:
+    """Room for the weight versions that are held at once. Off-policy, one more is published for each evaluation."""
+    schedule, precision = config.sync.schedule, config.model.precision
+    versions = schedule.most_versions + (schedule != Schedule())
+    return versions * parameters * (2 if precision == "bf16" or (precision == "auto" and gpus) else 4)
 
 
 def check_store(needed: int, nodes: Sequence[Node]) -> None:
@@ -67,24 +68,33 @@ def check_store(needed: int, nodes: Sequence[Node]) -> None:
     if needed > smallest:
         raise InputError(
             f"cluster: the weight versions need {needed / 1e9:.2f} GB of Ray's object store, and a node has "
-            f"{smallest / 1e9:.2f} GB. Give Ray more (--object-store-memory, and /dev/shm in a container), "
-            "lower sync.offset, or set model.precision=bf16"
+            f"{smallest / 1e9:.2f} GB. Lower sync.offset, set model.precision=bf16, or give Ray more memory "
+            "(--object-store-memory on a cluster, /dev/shm in a container)"
         )
 
 
 def _auto_gpus(config: Config, roles: Sequence[str], cards: int) -> dict[str, float]:
     """A card for each worker where there are enough. Otherwise they share, with at most one rank on a card."""
-    settings = {role: getattr(config.cluster, role) for role in roles if role != "reward"}
-    cards = math.floor(cards - sum(own.workers * own.gpus for own in settings.values() if own.gpus != "auto"))
-    counts = {role: own.workers for role, own in settings.items() if own.gpus == "auto"}
-    if cards <= 0 or cards >= sum(counts.values()):
-        return dict.fromkeys(counts, 1 if cards > 0 else 0)
-    ranks = counts.pop("learner", 0)
-    if ranks > cards:
-        raise InputError(f"cluster.learner.workers: {ranks} ranks need a GPU each, and the cluster has {cards} free")
-    room = 1 - _SHARED_LEARNER_GPUS if ranks else 1
-    share = math.floor(1000 * room / math.ceil(sum(counts.values()) / cards) + 1e-9) / 1000
-    return dict.fromkeys(counts, share) | {"learner": _SHARED_LEARNER_GPUS}
+    settings = {role: getattr(config.cluster, role) for role in roles}
+    counts = {role: own.workers for role, own in settings.items() if own.gpus == "auto" and role != "reward"}
+    free = cards - sum(own.workers * own.gpus for own in settings.values() if own.gpus != "auto")
+    if not cards or not counts or free < 0:  # with less than none free, the check of the fit has the message
+        return {}
+    whole, ranks = math.floor(free), counts.get("learner", 0)
+    if whole >= sum(counts.values()):
+        return dict.fromkeys(counts, 1)
+    if ranks > max(whole, 1):
+        raise InputError(f"cluster.learner.workers: {ranks} ranks need a GPU each, and the cluster has {whole} free")
+    if whole:
+        room = 1 - _SHARED_LEARNER_GPUS if ranks else 1
+        share = room / math.ceil((sum(counts.values()) - ranks) / whole)
+    else:
+        share = free / sum(counts.values())
+    share = math.floor(1000 * share + 1e-9) / 1000
+    if not share:
+        role = next(iter(counts))
+        raise InputError(f"cluster.{role}.gpus: other roles take all {cards} GPUs; leave it a share, or set 0 for CPUs")
+    return dict.fromkeys(counts, share) | ({"learner": _SHARED_LEARNER_GPUS} if whole and ranks else {})
 
 
 def _auto_threads(config: Config, role: str, roles: Sequence[str], nodes: Sequence[Node]) -> int:

@@ -1,14 +1,18 @@
 """Calling actors: errors as users should see them, and work going to whichever worker is free."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Sequence
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing
+from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from safetensors import SafetensorError
 
 from rlsys.errors import InputError, RunError
+
+T = TypeVar("T")
 
 
 async def result(ref: Awaitable[Any], role: str) -> Any:
@@ -18,10 +22,13 @@ async def result(ref: Awaitable[Any], role: str) -> Any:
     except RayTaskError as error:
         if isinstance(error.cause, InputError | RunError):
             raise error.cause from None
+        if isinstance(error.cause, OSError | SafetensorError):
+            raise RunError(f"a {role} worker could not read or write a file: {error.cause}") from None
         raise
-    except (RayActorError, ray.exceptions.OutOfMemoryError) as error:
+    except RayError as error:
+        what = "died" if isinstance(error, RayActorError) else "failed"
         raise RunError(
-            f"a {role} worker died. The same command resumes from the last checkpoint. Ray says:\n{error}"
+            f"a {role} worker {what}. The same command resumes from the last checkpoint. Ray says:\n{error}"
         ) from None
 
 
@@ -66,3 +73,14 @@ async def cancel(*tasks: asyncio.Future[Any]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """Runs `work` in a thread of its own: the caller's may have an event loop, as in a notebook, and takes signals."""
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+    with closing(loop), ThreadPoolExecutor(1) as executor:
+        try:
+            return executor.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)  # after an interrupt; the executor then waits for the clean-up

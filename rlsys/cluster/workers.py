@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
 
 from rlsys.cluster.actors import LearnerActor, ReferenceActor, RewardActor, RolloutActor
@@ -35,14 +34,6 @@ class Workers:
 def cluster_nodes() -> list[Node]:
     offers = (node["Resources"] for node in ray.nodes() if node["Alive"])
     return [Node(offer.get("CPU", 0), offer.get("GPU", 0), offer.get("object_store_memory", 0)) for offer in offers]
-
-
-def this_machine() -> list[Node]:
-    """What an embedded Ray would offer."""
-    import torch
-
-    cores = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else psutil.cpu_count()
-    return [Node(cores or 1, torch.cuda.device_count())]
 
 
 @asynccontextmanager

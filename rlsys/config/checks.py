@@ -50,7 +50,8 @@ def _name_rewards(config: Config) -> None:
     seen: set[str] = set()
     for index, reward in enumerate(config.rewards):
         if reward.name is None:
-            reward.name = reward.fn.rpartition(":")[2]
+            # A malformed `fn` gets its own message when it is loaded.
+            reward.name = re.sub(r"\W", "_", reward.fn.rpartition(":")[2]) or "reward"
             if reward.name in _TAKEN_NAMES:
                 reward.name += "_fn"
         if not re.fullmatch(r"[\w.-]+", reward.name):

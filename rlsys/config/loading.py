@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,15 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from rlsys.config.algorithm import preset_for
+from rlsys.config.algorithm import AlgorithmConfig, preset_for
 from rlsys.config.checks import complete_and_check
 from rlsys.config.schema import Config, RewardConfig
 from rlsys.errors import InputError
 from rlsys.examples import recipes
 from rlsys.files import read_text
 from rlsys.functions import file_of
+
+_PRESET = "_preset"  # on a loaded algorithm section: the preset that filled it in
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -34,18 +36,42 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         else:
             file = _find(Path(source))
             folder, given = file.parent, _read(file)
+        resolved = _resolved_preset(given)
         overridden = {key for override in overrides for key in _apply(given, override)}
         config = _typed(given)
     except OmegaConfBaseException as error:
         raise _explain(error) from None
+    _refuse_renaming(resolved, config)
     _anchor_paths(config, folder, overridden)
     complete_and_check(config)
+    vars(config.algorithm)[_PRESET] = config.algorithm.name
     return config
+
+
+def reload_config(config: Config) -> Config:
+    """A checked copy of a config that its owner may have changed since it was loaded."""
+    _refuse_renaming(vars(config.algorithm).get(_PRESET), config)
+    return load_config(_escaped(asdict(config)))
 
 
 def to_yaml(config: Config) -> str:
     """YAML that loads back as the same config."""
     return OmegaConf.to_yaml(OmegaConf.create(_escaped(asdict(config))))
+
+
+def _resolved_preset(given: DictConfig) -> str | None:
+    """The preset's name where every one of its keys is written out, as in a run folder's config."""
+    section = given.get("algorithm")
+    whole = isinstance(section, DictConfig) and {spec.name for spec in fields(AlgorithmConfig)} <= set(section)
+    return section.name if whole else None
+
+
+def _refuse_renaming(resolved: str | None, config: Config) -> None:
+    if resolved not in (None, config.algorithm.name):
+        raise InputError(
+            f"algorithm.name: this config spells out every key of {resolved}, so {config.algorithm.name} would be only "
+            "a label; choose the preset when you load the original config"
+        )
 
 
 def _find(path: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,14 @@ def prompts_fingerprint(prompts: Sequence[Prompt]) -> str:
     return digest.hexdigest()
 
 
+def tokens_fingerprint(prompts: Sequence[Prompt], tokenizer: Tokenizer) -> str:
+    """Changes with the tokenizer, the chat template and the end tokens."""
+    digest = hashlib.sha256(json.dumps(tokenizer.end_ids).encode())
+    for prompt in prompts:
+        digest.update(prompt.tokens.astype("<i4").tobytes())
+    return digest.hexdigest()
+
+
 def _id(row: dict[str, Any], number: int) -> str | int:
     given = row.get("id")
     if given is not None and type(given) not in (str, int):
@@ -70,6 +79,9 @@ def _content(row: dict[str, Any]) -> str | Messages:
     for number, message in enumerate(content if isinstance(content, list) else [], 1):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise ValueError(f"message {number} must be an object with a role and a content")
+        # A chat template would write a misspelt role into the prompt, or drop the message.
+        if not re.fullmatch("[a-z_]+", message["role"]):
+            raise ValueError(f"the role of message {number} is {message['role']!r}; write it as in 'user' or 'system'")
         if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
             raise ValueError(f"the content of message {number} must be text")
     return content

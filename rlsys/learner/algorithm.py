@@ -20,6 +20,7 @@ class Algorithm:
     def __init__(self, config: Config) -> None:
         self.config = settings = config.algorithm
         self._seed, self._max_steps = config.run.seed, config.rollout.max_new_tokens
+        self._group_size = config.rollout.group_size
         self.has_critic = settings.advantage == "gae"
         self._group_advantage = None if self.has_critic else _function(settings, "advantage", arguments=1)
         self._surrogate = _function(settings, "surrogate", arguments=3)
@@ -66,7 +67,7 @@ class Algorithm:
         targets = objectives.StepTargets(torch.tensor([1.0, -1.0]), torch.ones(2))
         part = "advantage"
         try:
-            self.advantages([1.0, 0.0], 0, 0)
+            self.advantages([float(member % 2) for member in range(self._group_size)], 0, 0)
             part = "surrogate"
             objectives.Objective(self._surrogate).policy_loss(objectives.StepScores(logprobs), targets).backward()
         except RunError as error:

@@ -23,6 +23,8 @@ STATES = ("weights", "exp_avg", "exp_avg_sq")
 
 # Small buckets are reused from the cache on a CPU; DeepSpeed's default would allocate 2 GB for each.
 _BUCKET_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}
+# Smaller parameters stay whole at stage 3, and one that is needed again within this many elements stays gathered.
+STAGE_3 = {"stage3_param_persistence_threshold": 100_000, "stage3_max_reuse_distance": 1_000_000_000}
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ def join_ranks(rendezvous: Rendezvous, device: torch.device) -> None:
     if dist.is_initialized():
         return
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # This operator is compiled at start-up, and we need no compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # DeepSpeed would otherwise look for a compiler, and build its shared-memory operator at start-up.
+    deepspeed.ops.__compatible_ops__ = {}
     os.environ.update(RANK=str(rendezvous.rank), WORLD_SIZE=str(rendezvous.ranks), LOCAL_RANK="0")
     backend = "nccl" if device.type == "cuda" else "gloo"
     store = dist.FileStore(rendezvous.file, rendezvous.ranks)
@@ -140,13 +142,13 @@ class ZeroEngine:
         return master.detach() if state == "weights" else self._adam.state[master][state]
 
     def _settings(self, max_grad_norm: float) -> dict[str, Any]:
-        bucket = _BUCKET_ELEMENTS[self._device.type]
+        zero = {"stage": self._stage, "overlap_comm": False, "reduce_bucket_size": _BUCKET_ELEMENTS[self._device.type]}
         settings = {
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,
             "gradient_clipping": max_grad_norm,
             "bf16": {"enabled": self.dtype == torch.bfloat16},
-            "zero_optimization": {"stage": self._stage, "overlap_comm": False, "reduce_bucket_size": bucket},
+            "zero_optimization": zero | STAGE_3,
         }
         # Stage 0 has no float32 accumulator.
         return settings | ({"data_types": {"grad_accum_dtype": "fp32"}} if self._stage else {})

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 
+import torch
+
 from rlsys.arrays import to_array
 from rlsys.config import Config
 from rlsys.errors import InputError, RunError
@@ -15,8 +17,10 @@ from rlsys.learner.module import LearnerModule
 from rlsys.learner.shares import Example, Rewards, plan_updates, share_of
 from rlsys.learner.storage import POLICY, part_files, read_part, write_part, write_version
 from rlsys.learner.update import Update
+from rlsys.model_files import locate_model, parameter_counts
 from rlsys.objectives import Statistics
-from rlsys.policies.loading import load_policy
+from rlsys.policies.loading import load_model, load_policy
+from rlsys.policies.policy import Policy
 from rlsys.policies.weights import Bucket, plan_buckets
 from rlsys.trajectory import Group, ReferenceScores
 
@@ -47,6 +51,11 @@ class LearnerWorker:
         shapes, size = self.engine.shapes, self.engine.dtype.itemsize
         self.buckets = plan_buckets({name: s.numel() * size for name, s in shapes.items() if name.startswith(POLICY)})
         self._parts = plan_buckets({name: shape.numel() * 4 for name, shape in shapes.items()})
+        source = locate_model(config.model.path)
+        if self.engine.dtype != torch.float32 and parameter_counts(source).keys() != {"BF16"}:
+            # The master weights must start from the stored ones, not from their rounding to bf16.
+            for name, weight in Policy(load_model(source, torch.float32)).named_parameters():
+                self.engine.write(POLICY + name, "weights", weight)
         self._idle_step()
 
     def train(

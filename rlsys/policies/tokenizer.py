@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from rlsys.trajectory import Messages
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, now: datetime | None = None) -> None:
+        """`now` is the time that chat templates are told; some write the date into every prompt."""
+        self._clock = {} if now is None else {"strftime_now": now.strftime}
         try:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self._inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -45,7 +48,7 @@ class Tokenizer:
         prefilled = content[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled, **template_args}
         try:
-            text = self._inner.apply_chat_template(content, tokenize=False, **options)
+            text = self._inner.apply_chat_template(content, tokenize=False, **self._clock | options)
         except Exception as error:
             raise ValueError(f"the chat template failed with {type(error).__name__}: {error}") from error
         return self._inner.encode(text, add_special_tokens=False)

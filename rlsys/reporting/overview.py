@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from rlsys.config.algorithm import AlgorithmConfig
 from rlsys.plan import Plan
 
 
@@ -23,5 +24,20 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
         "steps": f"{config.run.steps} ({passes:.2g} passes over the data), lr {config.optimizer.lr:g}, {schedule}, "
         f"ZeRO stage {config.cluster.learner.zero_stage}",
         **resources,
+        **_warning(algorithm),
         "run folder": config.run.dir + ("" if resume_step is None else f", resuming from step {resume_step}"),
     }
+
+
+def _warning(algorithm: AlgorithmConfig) -> dict[str, str]:
+    """Settings that are valid, but do nothing without another."""
+    idle = {
+        "reference.divergence does nothing while reference.beta is 0": (
+            algorithm.reference.divergence != "jsd" and not algorithm.reference.beta
+        ),
+        "regularizer and regularizer_coef do nothing unless both are set": (
+            (algorithm.regularizer not in (None, "none")) != bool(algorithm.regularizer_coef)
+        ),
+    }
+    found = "; ".join(f"algorithm.{text}" for text, applies in idle.items() if applies)
+    return {"warning": found} if found else {}

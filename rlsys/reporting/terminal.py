@@ -57,7 +57,7 @@ class Terminal:
             if row["skipped_updates"]:
                 self.say(f"{start}warning: the gradient was not finite, so the update was skipped")
             if not row["policy/steps"] and row["reward/unscored"] + row["rollout/truncated"]:
-                self.say(f"{start}warning: nothing was trained; trajectories were unscored, left out or tied")
+                self.say(f"{start}warning: no trajectory gave a gradient; all were unscored, left out or tied")
         if held_out := _held_out(row):
             self.say(f"{start}held out: " + "  ".join(f"{name} {_number(value)}" for name, value in held_out.items()))
         if self._progress is not None:

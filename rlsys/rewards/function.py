@@ -5,14 +5,17 @@ import copy
 import inspect
 import math
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from rlsys.config.schema import RewardConfig
 from rlsys.errors import InputError, RunError
-from rlsys.functions import load_function
+from rlsys.functions import is_function_spec, load_function
 from rlsys.rewards.builtin import BUILT_IN
 from rlsys.trajectory import Group, Messages, Prompt
+
+# One loop for all calls, because users' clients and semaphores are bound to the first that they meet.
+_EVENT_LOOP = asyncio.Runner()
 
 
 class RewardFunction(Protocol):
@@ -33,7 +36,7 @@ class Reward:
     def __init__(self, config: RewardConfig, key: str) -> None:
         """`key` is its place in the config, such as `rewards[0]`."""
         self._config, self._key = config, key
-        if config.fn not in BUILT_IN and ":" not in config.fn:
+        if config.fn not in BUILT_IN and not is_function_spec(config.fn):
             raise InputError(
                 f"{key}.fn: {config.fn!r} is not built in ({', '.join(BUILT_IN)}), "
                 "nor of the form file.py:function or module:function"
@@ -44,9 +47,9 @@ class Reward:
         except ValueError as error:
             raise InputError(f"{key}.fn: {error}") from None
 
-    def check(self, columns: Collection[str], source: str) -> None:
-        """Raises InputError unless the function can be called for rows with these columns."""
-        offered = dict.fromkeys(["prompts", "completions", "completion_ids", *columns])
+    def check(self, prompts: Sequence[Prompt], source: str) -> None:
+        """Raises InputError unless the function can be called for these rows. `source` names their file."""
+        offered = dict.fromkeys(["prompts", "completions", "completion_ids", *prompts[0].columns])
         if clash := offered.keys() & self._config.args.keys():
             raise InputError(f"{self._key}.args: {min(clash)!r} is also a column of {source}, or an argument of ours")
         try:
@@ -56,6 +59,9 @@ class Reward:
                 f"{self._key}: cannot call {self._config.fn}: {error}. "
                 f"For {source} it is offered, by keyword: {', '.join(offered)}"
             ) from None
+        for row, prompt in enumerate(prompts if self._config.fn in BUILT_IN else (), 1):
+            if isinstance(answer := prompt.columns["answer"], list | dict):
+                raise InputError(f"{source}, row {row}: {self._config.fn} needs text or a number, not {answer!r:.80}")
 
     def score(self, prompt: Prompt, group: Group) -> list[float | None]:
         """Raises RunError, with the prompt's id, where the function fails or its result is not a reward."""
@@ -70,7 +76,7 @@ class Reward:
         try:
             result = self._function(**self._arguments(offered))
             if inspect.iscoroutine(result):
-                result = asyncio.run(result)
+                result = _EVENT_LOOP.run(result)
         except (Exception, SystemExit) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise RunError(f"{who} raised {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})") from error
@@ -78,7 +84,7 @@ class Reward:
         if not isinstance(values, list | tuple) or len(values) != len(trajectories):
             raise RunError(f"{who} must return a list of {len(trajectories)} numbers, not {result!r:.200}")
         for value in values:
-            if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+            if value is not None and not _is_finite_number(value):
                 raise RunError(f"{who} returned {value!r:.200}; a reward is a finite number, or None for no score")
         return [None if value is None else float(value) for value in values]
 
@@ -86,6 +92,10 @@ class Reward:
         parameters = self._signature.parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         return {name: value for name, value in offered.items() if takes_any or name in parameters} | self._config.args
+
+
+def _is_finite_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1 and math.isfinite(value)
 
 
 def load_rewards(configs: Sequence[RewardConfig]) -> list[Reward]:

@@ -56,9 +56,6 @@ class Checkpoints:
             manifest = {key: value for key, value in vars(checkpoint).items() if key != "path"}
             files = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
             write_json(folder / _MANIFEST, {"format_version": CHECKPOINT_FORMAT, **manifest, "files": files})
-        self.prune(keep)
-
-    def prune(self, keep: int) -> None:
         for old in self.steps()[:-keep]:
             remove_folder(self._path(old))
 

@@ -79,7 +79,6 @@ class RunFolder:
             write_text(self.config_file, to_yaml(config))
             remove_partials(self.path)
             remove_partials(self.checkpoints.folder)
-            self.checkpoints.prune(config.run.keep_checkpoints)
             yield checkpoint
         finally:
             lock.release()

@@ -26,7 +26,10 @@ class Logs:
     def read(self, log: str) -> list[dict[str, Any]]:
         """The whole rows; a kill may have left half of one at the end."""
         path = self._folder / log
-        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+        try:
+            return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+        except ValueError as error:
+            raise InputError(f"run.dir: {path} has a line that is not JSON: {error}") from None
 
     def flush(self) -> dict[str, int]:
         """Puts the logs on disk, and returns their sizes."""

@@ -29,6 +29,12 @@ def test_automatic_gpus(configure, cards, ranks, expected):
     assert each("gpus", configure(f"cluster.learner.workers={ranks}"), Node(8, cards)) == expected
 
 
+def test_auto_takes_what_is_left_of_a_card_and_never_falls_back_to_cpus(configure):
+    assert each("gpus", configure("cluster.rollout.gpus=0.3"), Node(8, 1)) == [0.35, 0.3, 0.35, 0]
+    with pytest.raises(InputError, match=r"cluster\.rollout\.gpus: other roles take all 1 GPUs"):
+        place(configure("cluster.learner.gpus=1"), ROLES, [Node(8, 1)])
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -45,9 +51,9 @@ def test_asking_for_too_much_says_what_was_asked_and_what_exists(configure, over
 
 def test_the_object_store_must_hold_the_versions(configure):
     nodes = [Node(4, store_bytes=10e9)]
-    check_store(store_bytes(configure(), 10**9), nodes)
+    check_store(store_bytes(configure(), 10**9, gpus=False), nodes)
     with pytest.raises(InputError, match=r"need 16\.00 GB .* has 10\.00 GB"):
-        check_store(store_bytes(configure("sync.offset=2"), 10**9), nodes)
+        check_store(store_bytes(configure("sync.offset=2"), 10**9, gpus=False), nodes)
 
 
 def test_work_units(configure):

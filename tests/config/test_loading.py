@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlsys import InputError, load_config
-from rlsys.config import to_yaml
+from rlsys.config import reload_config, to_yaml
 from rlsys.config.algorithm import PRESETS
 
 MINIMAL = {"model": {"path": "org/name"}, "data": {"train": "train.jsonl"}, "rewards": [{"fn": "exact_match"}]}
@@ -56,6 +56,18 @@ def test_the_saved_config_loads_back_the_same(tmp_path, preset):
     assert load_config(tmp_path / "config.yaml") == config
 
 
+def test_a_resolved_or_changed_config_is_checked_again(tmp_path):
+    (tmp_path / "config.yaml").write_text(to_yaml(config := load_config(MINIMAL)))
+    with pytest.raises(InputError, match="spells out every key of grpo"):
+        load_config(tmp_path / "config.yaml", ["algorithm.name=rloo"])
+    config.model.precision = "fp16"
+    with pytest.raises(InputError, match=r"^model\.precision"):
+        reload_config(config)
+    config.algorithm.name = "rloo"
+    with pytest.raises(InputError, match="spells out every key of grpo"):
+        reload_config(config)
+
+
 @settings(max_examples=40)
 @given(st.lists(st.text("${}\\\n :#'\"1e-no?é", min_size=1, max_size=8).filter(lambda text: text != "???"), max_size=3))
 def test_users_text_survives_saving(tmp_path_factory, stop):
@@ -85,7 +97,7 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         ("rewards=[exact_match]", "rewards[0]: must be a mapping"),
         ("rewards=exact_match", "rewards: must be a list"),
         ("rewards=[]", "rewards: name at least one"),
-        ("rewards=[{fn: contains}, {fn: contains}]", "rewards[1].name: 'contains' is taken"),
+        ("rewards=[{fn: exact_match}, {fn: exact_match}]", "rewards[1].name: 'exact_match' is taken"),
         ("rollout=3", "rollout: must be a mapping"),
         ("algorithm=rec", "algorithm: must be a mapping"),
         ("run.steps=many", "run.steps: "),
@@ -133,7 +145,7 @@ def test_bad_settings_are_refused_by_name(override, message):
         ("run:\n\tsteps: 3\n", "line 2: not valid YAML"),
         ("run: {steps: 1}\nrun: {steps: 2}\n", "line 2: not valid YAML: found duplicate key run"),
         ("run: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
-        ("data: {train: a}\nrewards: [{fn: contains}]\n", "model.path: is required"),
+        ("data: {train: a}\nrewards: [{fn: exact_match}]\n", "model.path: is required"),
     ],
 )
 def test_bad_files_are_refused_with_the_cause(tmp_path, text, message):

@@ -62,6 +62,7 @@ def test_data_is_known_by_content_however_it_was_saved(load):
         ('{"prompt": null}', "the prompt must be text or a list of messages"),
         ('{"prompt": ["e"]}', "message 1 must be an object"),
         ('{"prompt": [{"role": "user"}]}', "the content of message 1 must be text"),
+        ('{"prompt": [{"role": "User", "content": "e"}]}', "the role of message 1 is 'User'"),
         ('{"prompt": "\\ud800"}', "holds half of a surrogate pair"),
         ('{"prompt": "e", "id": [1]}', "the id must be"),
         ('{"prompt": "e", "completions": 1}', "rewards get their own 'completions'"),

@@ -1,6 +1,7 @@
 """Through the Python API, on one embedded Ray."""
 
 import asyncio
+import itertools
 import time
 from collections import Counter
 
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 import rlsys
 from rlsys.cli import main
+from rlsys.cluster.collection import Collector
 from rlsys.cluster.connection import connect
 from rlsys.cluster.learners import Learners
 from rlsys.data.order import PromptOrder
@@ -27,10 +29,13 @@ def cluster():
 
 
 def test_a_model_learns_and_the_run_folder_tells_the_story(configure, model, tmp_path, capsys):
-    rows = [{"prompt": f"{start} {cue}", "answer": to} for start in ("dc", "gd", "hg") for cue, to in ("ae", "bf")]
+    starts = map("".join, itertools.product("cdgh", repeat=3))
+    rows = [{"prompt": f"{start} {cue}", "answer": answer} for start in starts for cue, answer in ("ae", "bf")]
     config = configure(
         f"model.path={model(spread=0.02)}",
-        f"data.eval={tiny.write_rows(tmp_path / 'eval.jsonl', rows)}",
+        f"data.train={tiny.write_rows(tmp_path / 'train.jsonl', rows[:-8])}",
+        f"data.eval={tiny.write_rows(tmp_path / 'eval.jsonl', rows[-8:])}",
+        "data.prompts_per_step=8",
         "run={steps: 60, eval_every: 25, checkpoint_every: 20, max_logged_samples: 30}",
         "rollout={group_size: 8, max_new_tokens: 3}",
         "optimizer={lr: 0.003, eps: 1e-8}",
@@ -47,12 +52,11 @@ def test_a_model_learns_and_the_run_folder_tells_the_story(configure, model, tmp
 
     samples = read_log(result.run_dir, "samples")
     assert Counter(sample["step"] for sample in samples) == dict.fromkeys(range(1, 61), 30)
-    answers = {row["id"]: row["answer"] for row in tiny.task_rows()}
-    assert all(s["reward"] == s["completion"].count(answers[s["prompt_id"]]) / 3 for s in samples)
+    assert all(s["reward"] == s["completion"].count(rows[s["prompt_id"] - 1]["answer"]) / 3 for s in samples)
     assert rlsys.load_config(result.run_dir / "config.yaml") == config
     assert sorted(path.name for path in (result.run_dir / "checkpoints").iterdir()) == ["step-000040", "step-000060"]
 
-    inputs = transformers.AutoTokenizer.from_pretrained(result.model_dir)("gd b", return_tensors="pt")
+    inputs = transformers.AutoTokenizer.from_pretrained(result.model_dir)("hhh b", return_tensors="pt")
     output = plain.load(result.model_dir).generate(inputs["input_ids"], max_new_tokens=3, do_sample=False)
     assert [tiny.TOKENS[token] for token in output[0, -3:]] == ["f"] * 3
 
@@ -84,26 +88,32 @@ def test_topology_changes_nothing(configure, tmp_path):
 
 
 def test_rollout_overlaps_a_slow_learner_and_the_store_stays_flat(configure, model, monkeypatch):
-    train, used, waiting = Learners.train, [], []
+    train, collect, used, started, finished, ahead = Learners.train, Collector.collect, [], [], set(), []
+
+    async def noted_collect(self, batch, weights):
+        started.append(batch)
+        collected = await collect(self, batch, weights)
+        finished.add(batch)
+        return collected
 
     async def slow_train(self, batch):
-        await asyncio.sleep(0.4)
+        """A learner that is not done until all the batches that may run beside it are."""
+        async with asyncio.timeout(60):
+            while min(self._version + 3, 19) not in finished:
+                await asyncio.sleep(0.01)
+        await asyncio.sleep(0.2)  # Ray frees objects a moment after their last reference
         state = get_state_from_address(ray.get_runtime_context().gcs_address)
         used.append(get_memory_info_reply(state).store_stats.object_store_bytes_used)
-        # The batches ahead have had time to finish, and no others have been started.
-        waiting.append(started[-1] - self._version)
+        ahead.append(started[-1] - self._version)
         return await train(self, batch)
 
-    started, collect = [], rlsys.cluster.collection.Collector.collect
     monkeypatch.setattr(Learners, "train", slow_train)
-    monkeypatch.setattr(
-        "rlsys.cluster.collection.Collector.collect", lambda *args: started.append(args[1]) or collect(*args)
-    )
+    monkeypatch.setattr(Collector, "collect", noted_collect)
     folder = model(intermediate_size=4096)
     config = configure(f"model.path={folder}", "sync={interval: 2, offset: 3}", "run.steps=20", "algorithm.name=rec")
     rows, size = rlsys.train(config).metrics, (folder / "model.safetensors").stat().st_size
     assert [row["policy/staleness"] for row in rows] == [0, 1, 2, 3, 4] + [3, 4] * 7 + [3]
-    assert waiting == [3] * 17 + [2, 1, 0]
+    assert ahead == [3] * 17 + [2, 1, 0]
     assert 2.5 * size < max(used) < 3.5 * size
     assert all(row["reference/divergence"] == 0 and "time/reference" not in row for row in rows)
 

@@ -1,5 +1,7 @@
 """The learner, on real DeepSpeed, against the plain formulas."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from rlsys import RunError
 from rlsys.config.algorithm import PRESETS
 from rlsys.config.schema import OptimizerConfig
 from rlsys.learner.learning_rate import learning_rate
+from rlsys.learner.storage import export_model
 from rlsys.policies import head, weights
 from tests import plain, tiny
 from tests.local import LocalJob, compare_with_plain, random_rewards
@@ -97,6 +100,7 @@ def test_bf16_keeps_small_updates_in_float32_master_weights(configure, stage):
     config = configure("model.precision=bf16", f"cluster.learner.zero_stage={stage}", "optimizer={lr: 1e-6, eps: 1e-8}")
     job, oracle = LocalJob(config), plain.Trainer(config)
     groups, before = job.rollout.generate(tiny.requests(3)), job.state()
+    assert all(torch.equal(before[name, "weights"], stored) for name, stored in oracle.parameters.items())
     metrics, _ = job.train(groups, rewards := random_rewards(groups, 0))
     oracle.train(groups, rewards)
     after, expected = job.state(), oracle.state()
@@ -159,3 +163,19 @@ def test_the_scheduled_rate_is_the_one_applied(configure):
     before = job.state()[key]
     job.train(groups, random_rewards(groups, 0))
     assert (job.state()[key] - before).abs().median() == pytest.approx(0.001, rel=0.01)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "mixtral"])
+def test_an_export_loads_with_the_trained_weights(configure, model, tmp_path, architecture):
+    """These two are stored under other names than they have in memory. transformers would refuse these settings."""
+    source, generation = shutil.copytree(model(architecture), tmp_path / "source"), '{"temperature": 0.6}'
+    (source / "generation_config.json").write_text(generation)
+    job = LocalJob(configure(f"model.path={source}", "algorithm.name=ppo"))
+    groups = job.rollout.generate(tiny.requests(3))
+    job.train(groups, random_rewards(groups, 0))
+    job.learner.save(tmp_path, {})
+    export_model(str(source), tmp_path, tmp_path / "out")
+    trained = job.state()
+    for name, weight in plain.load(tmp_path / "out").named_parameters():
+        assert torch.equal(weight, trained[f"policy.model.{name}", "weights"])
+    assert (tmp_path / "out/generation_config.json").read_text() == generation

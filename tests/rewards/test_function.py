@@ -6,7 +6,7 @@ import pytest
 
 from rlsys import InputError, RunError
 from rlsys.config.schema import RewardConfig
-from rlsys.rewards.builtin import contains, exact_match
+from rlsys.rewards.builtin import exact_match
 from rlsys.rewards.function import Reward, total_rewards
 from rlsys.trajectory import Group, Prompt
 from tests import tiny
@@ -60,6 +60,7 @@ def test_forms_that_users_write(reward, tmp_path, source):
         ("1 / 0", "raised ZeroDivisionError: division by zero ("),
         ("return [1, float('nan')]", "returned nan"),
         ("return [1, '2']", "returned '2'"),
+        ("import numpy; return [numpy.ones(2)] * 2", "returned array("),
         ("return [1]", "must return a list of 2 numbers"),
         ("return 1.0", "must return a list of 2 numbers"),
         ("raise SystemExit(3)", "raised SystemExit"),
@@ -81,13 +82,25 @@ def test_a_failure_names_the_prompt(reward, body, cause):
 )
 def test_a_function_that_cannot_be_called_is_refused(reward, source, cause):
     with pytest.raises(InputError, match=rf"^rewards\[0\].*{re.escape(cause)}"):
-        reward(source).check(["answer"], "data.train")
+        reward(source).check([PROMPT], "data.train")
+
+
+def test_an_async_function_keeps_its_event_loop(reward):
+    function = reward(
+        "import asyncio\nseen = []\nasync def f():\n    seen.append(asyncio.get_running_loop())\n"
+        "    return [len(seen), len(set(seen))]"
+    )
+    assert [function.score(PROMPT, GROUP) for _ in range(2)] == [[1, 1], [2, 1]]
+
+
+def test_an_answer_that_a_built_in_cannot_read_is_found_before_the_run():
+    with pytest.raises(InputError, match="rows, row 2: exact_match needs text or a number"):
+        Reward(RewardConfig("exact_match"), "").check([PROMPT, replace(PROMPT, columns={"answer": ["x"]})], "rows")
 
 
 def test_built_in_rewards():
     texts, answers = [" 42\n", "It is 42.", "142", "a+b", "x"], [42, "42", "42", "a+b", None]
     assert exact_match(texts, answers) == [1, 0, 0, 1, None]
-    assert contains(texts, answers) == [1, 1, 0, 1, None]
 
 
 def test_the_total_is_unscored_only_where_no_reward_that_counts_scored():

@@ -64,7 +64,7 @@ def test_a_failed_save_loses_nothing(folder):
         ("algorithm.name=rloo", "algorithm.name was"),
         ("sync.offset=1", "sync.offset was 0"),
         ("rewards.0.weight=2", r"rewards\[0\].weight was"),
-        ("rewards=[{fn: 'TASKS:echo'}, {fn: contains}]", "rewards was 1 and is now 2"),
+        ("rewards=[{fn: 'TASKS:echo'}, {fn: exact_match}]", "rewards was 1 and is now 2"),
         ("data.eval=${data.train}", "data.eval has other content"),
         ("run.steps=3", "run.steps: .* already at step 4"),
     ],
@@ -88,6 +88,26 @@ def test_model_and_data_are_known_by_content(configure, folder, model, tmp_path)
     tiny.write_model(tmp_path / "model", spread=0.1)
     with pytest.raises(InputError, match=r"data.train has other.*model.path has other"), opened(configure(*moved)):
         pass
+
+
+def test_the_chat_template_counts_but_the_date_that_it_writes_does_not(configure, model, tmp_path):
+    copy = shutil.copytree(model(), tmp_path / "model")
+    (copy / "chat_template.jinja").write_text("{{ 'e' * (strftime_now('%Y') | int - 1990) }}")
+    rows = tiny.write_rows(tmp_path / "chat.jsonl", [{"prompt": [{"role": "user", "content": "a"}], "answer": "e"}])
+    config = configure(f"model.path={copy}", f"data.train={rows}")
+    with opened(config):
+        save(RunFolder(config.run.dir), 1)
+    record = json.loads((file := Path(config.run.dir, "run.json")).read_text())
+    record["identity"]["started"] = "1993-01-01T00:00:00"
+    file.write_text(json.dumps(record))
+    assert len(make_plan(config).train[0].tokens) == 3
+    with pytest.raises(InputError, match="the tokenised data has other content"), opened(config):
+        pass
+
+
+def test_opening_a_run_removes_no_checkpoint(configure, folder):
+    with opened(configure("run.keep_checkpoints=1")):
+        assert folder.checkpoints.steps() == [2, 4]
 
 
 def test_a_decaying_rate_fixes_the_number_of_steps(configure):
