@@ -16,6 +16,7 @@ from rlsys.config import Config, load_config, reload_config
 from rlsys.errors import InputError
 from rlsys.learner.storage import export_model
 from rlsys.loop import Loop
+from rlsys.outcomes import ScoredGroup
 from rlsys.plan import Plan, make_plan
 from rlsys.reporting.overview import describe
 from rlsys.reporting.rows import eval_metrics, eval_sample_rows
@@ -77,22 +78,12 @@ def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]
     plan, terminal = make_plan(_config(config)), Terminal()
     if not plan.held_out:
         raise InputError("data.eval: is required, to have something to evaluate")
-    folder = RunFolder(plan.config.run.dir)
-    record = folder.record()
-    ours = record is not None and record["identity"]["model.path"] == plan.identity["model.path"]
-    if step and not ours:
-        raise InputError(f"run.dir: {folder.path} holds no run that started from model.path")
-    checkpoint = (
-        folder.checkpoints.open(step) if step or (step is None and ours and folder.checkpoints.steps()) else None
-    )
-    if checkpoint is None and step is None and ours and folder.model.exists():
-        raise InputError(f"run.dir: {folder.path} has no checkpoints left; set model.path={folder.model}")
-    terminal.say(f"Evaluating {checkpoint.path if checkpoint else plan.config.model.path}")
+    checkpoint = RunFolder(plan.config.run.dir).trained_from(plan.identity, step)
+    weights = checkpoint.path if checkpoint else None
+    terminal.say(f"Evaluating {weights or plan.config.model.path}")
 
-    async def work(connection: Connection, placements: Mapping[str, Placement]) -> Any:
-        async with start_workers(
-            plan.config, placements, connection, checkpoint.path if checkpoint else None
-        ) as workers:
+    async def work(connection: Connection, placements: Mapping[str, Placement]) -> list[ScoredGroup]:
+        async with start_workers(plan.config, placements, connection, weights) as workers:
             _tell(workers, terminal)
             return await Collector(plan, workers).evaluate(None)
 
@@ -110,7 +101,9 @@ def export(run_dir: str | os.PathLike[str], destination: str | os.PathLike[str],
         raise InputError(f"{run_dir} is not a run folder")
     if Path(destination).exists():
         raise InputError(f"{destination} exists; export to a new folder")
-    export_model(load_config(folder.config_file).model.path, folder.checkpoints.open(step).path, Path(destination))
+    checkpoint = folder.checkpoints.open(step)
+    export_model(load_config(folder.config_file).model.path, checkpoint.path, Path(destination))
+    Terminal().say(f"Step {checkpoint.step} is in {destination}")
 
 
 def _config(source: ConfigSource) -> Config:

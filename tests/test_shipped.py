@@ -22,6 +22,12 @@ def test_the_config_page_is_current():
     assert script["PAGE"].read_text() == script["page"](), "run `make docs`"
 
 
+def test_the_library_example_in_the_manual_runs():
+    page = (Path(__file__).parents[1] / "docs/objectives.md").read_text()
+    exec(page.rpartition("```python")[2].partition("```")[0], names := {})
+    assert names["statistics"].summary()["text/steps"] == 5 and names["logits"].grad.any()
+
+
 def test_the_quickstart_holds_out_its_names_and_cities():
     texts = {split: Path(make_data.__file__).with_name(f"{split}.jsonl").read_text() for split in make_data.ROWS}
     assert texts == {split: make_data.data_file(split) for split in texts}

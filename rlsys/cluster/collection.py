@@ -1,6 +1,7 @@
 """From prompts to a batch: rollout, then rewards and reference side by side."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -107,8 +108,13 @@ class Collector:
         if "reference" not in self._pools:
             return []
         await turn.wait()
+        # Where there are more reference workers than rollout workers, a unit is cut again to keep them all busy.
+        cluster, pool = self._config.cluster, self._pools["reference"]
+        size = math.ceil(len(groups) / math.ceil(cluster.reference.workers / cluster.rollout.workers))
+        pieces = [groups[start : start + size] for start in range(0, len(groups), size)]
         with job.watch.phase("reference"):
-            return (await self._pools["reference"].produce("score", len(groups), *groups))[1]
+            scored = await together(*(pool.produce("score", len(piece), *piece) for piece in pieces))
+        return [ref for _, refs in scored for ref in refs]
 
     async def _score(self, job: _Job, groups: Sequence[_Generated]) -> list[ScoredGroup]:
         with job.watch.phase("reward"):

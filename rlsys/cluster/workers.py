@@ -70,10 +70,10 @@ async def start_workers(
 
 
 def _create(role: str, placement: Placement, connection: Connection) -> Any:
-    env = connection.worker_env | _ALLOCATOR | {"TOKENIZERS_PARALLELISM": "false"}
+    env = connection.worker_env | {"TOKENIZERS_PARALLELISM": "false"}
     env |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(placement.threads))
     if not placement.gpus:
-        env["CUDA_VISIBLE_DEVICES"] = ""  # Ray would leave every card visible
+        env |= _ALLOCATOR | {"CUDA_VISIBLE_DEVICES": ""}  # Ray would leave every card visible
     actor: Any = ray.remote(_ACTORS[role])
     return actor.options(num_cpus=placement.cpus, num_gpus=placement.gpus, runtime_env={"env_vars": env}).remote()
 

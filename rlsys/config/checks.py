@@ -21,8 +21,8 @@ def complete_and_check(config: Config) -> None:
         raise InputError(
             f"rollout.min_new_tokens: {rollout.min_new_tokens} is above max_new_tokens ({rollout.max_new_tokens})"
         )
-    if not all(isinstance(text, str) and text for text in rollout.stop):
-        raise InputError(f"rollout.stop: must be a list of strings, none empty, not {rollout.stop}")
+    if "" in rollout.stop:
+        raise InputError("rollout.stop: an empty string would end every completion at once")
     if rollout.group_size < 2 and algorithm.advantage != "gae" and ":" not in algorithm.advantage:
         raise InputError(f"rollout.group_size: the advantage {algorithm.advantage} needs groups of 2 or more")
     if rollout.group_size < 2 and rollout.tie_retries:

@@ -118,10 +118,6 @@ def _typed(given: DictConfig) -> Config:
     plain: Any = OmegaConf.to_container(given)
     schema = OmegaConf.structured(Config)
     _check_sections(plain, OmegaConf.to_container(schema), "")
-    stop = plain.get("rollout", {}).get("stop", []) if isinstance(plain.get("rollout"), dict) else []
-    if not all(isinstance(text, str) for text in stop):
-        # OmegaConf would turn `no` into "False", and 007 into "7".
-        raise InputError(f"rollout.stop: YAML reads this as {stop}; put each string in quotes")
     # OmegaConf loses the index of a list item from its messages, so rewards are checked one by one first.
     for index, reward in enumerate(plain.get("rewards", [])):
         if not isinstance(reward, dict):
@@ -138,13 +134,15 @@ def _typed(given: DictConfig) -> Config:
 
 
 def _check_sections(given: dict[Any, Any], schema: Any, prefix: str) -> None:
-    """Refuses a scalar where a section or list belongs, for which OmegaConf names no key."""
+    """Refuses what OmegaConf would report without its key, or convert: a stop string `no` would become "False"."""
     for key, value in given.items():
         expected = schema.get(key)
         interpolated = isinstance(value, str) and value.startswith("${")
         if isinstance(expected, dict | list) and not isinstance(value, type(expected)) and not interpolated:
             wanted = "a list" if isinstance(expected, list) else "a mapping of keys to values"
             raise InputError(f"{prefix}{key}: must be {wanted}, not {value!r}")
+        if prefix + str(key) == "rollout.stop" and not all(isinstance(text, str) for text in value):
+            raise InputError(f"rollout.stop: YAML reads this as {value}; put each string in quotes")
         if isinstance(expected, dict) and isinstance(value, dict):
             _check_sections(value, expected, f"{prefix}{key}.")
 

@@ -83,6 +83,16 @@ class RunFolder:
         finally:
             lock.release()
 
+    def trained_from(self, identity: Mapping[str, Any], step: int | None) -> Checkpoint | None:
+        """The checkpoint to evaluate for a config with this identity, or None for its starting model."""
+        record = self.record()
+        if record is None or record["identity"]["model.path"] != identity["model.path"]:
+            if step:
+                raise InputError(f"run.dir: {self.path} holds no run that started from model.path")
+            return None
+        untrained = step is None and not self.checkpoints.steps() and not self.model.exists()
+        return None if step == 0 or untrained else self.checkpoints.open(step)
+
     def is_exported(self, step: int) -> bool:
         return self.model.is_dir() and (self.record() or {}).get("exported_step") == step
 

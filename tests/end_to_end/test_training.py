@@ -89,6 +89,11 @@ def test_topology_changes_nothing(configure, tmp_path):
 
 def test_rollout_overlaps_a_slow_learner_and_the_store_stays_flat(configure, model, monkeypatch):
     train, collect, used, started, finished, ahead = Learners.train, Collector.collect, [], [], set(), []
+    held = [1, 1, 2, 2] + [3, 2] * 8
+
+    def stored_versions():
+        state = get_state_from_address(ray.get_runtime_context().gcs_address)
+        return round(get_memory_info_reply(state).store_stats.object_store_bytes_used / size)
 
     async def noted_collect(self, batch, weights):
         started.append(batch)
@@ -101,9 +106,10 @@ def test_rollout_overlaps_a_slow_learner_and_the_store_stays_flat(configure, mod
         async with asyncio.timeout(60):
             while min(self._version + 3, 19) not in finished:
                 await asyncio.sleep(0.01)
-        await asyncio.sleep(0.2)  # Ray frees objects a moment after their last reference
-        state = get_state_from_address(ray.get_runtime_context().gcs_address)
-        used.append(get_memory_info_reply(state).store_stats.object_store_bytes_used)
+            # Ray frees an object up to a second after its last reference.
+            while (stored := stored_versions()) > held[self._version]:
+                await asyncio.sleep(0.1)
+        used.append(stored)
         ahead.append(started[-1] - self._version)
         return await train(self, batch)
 
@@ -111,10 +117,11 @@ def test_rollout_overlaps_a_slow_learner_and_the_store_stays_flat(configure, mod
     monkeypatch.setattr(Collector, "collect", noted_collect)
     folder = model(intermediate_size=4096)
     config = configure(f"model.path={folder}", "sync={interval: 2, offset: 3}", "run.steps=20", "algorithm.name=rec")
-    rows, size = rlsys.train(config).metrics, (folder / "model.safetensors").stat().st_size
+    size = (folder / "model.safetensors").stat().st_size
+    rows = rlsys.train(config).metrics
     assert [row["policy/staleness"] for row in rows] == [0, 1, 2, 3, 4] + [3, 4] * 7 + [3]
     assert ahead == [3] * 17 + [2, 1, 0]
-    assert 2.5 * size < max(used) < 3.5 * size
+    assert used == held
     assert all(row["reference/divergence"] == 0 and "time/reference" not in row for row in rows)
 
 
