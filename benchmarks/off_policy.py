@@ -82,7 +82,12 @@ def train_all(folder, lr, runs):
                     "checkpoint_every": 0,
                 },
                 "model": {"path": str(folder / "start")},
-                "data": {"train": str(folder / "train.jsonl"), "eval": str(folder / "eval.jsonl")},
+                "data": {
+                    "train": str(folder / "train.jsonl"),
+                    "eval": str(folder / "eval.jsonl"),
+                    "prompts_per_step": 16,
+                },
+                "eval": {"temperature": 1.0, "group_size": 4},
                 "rewards": [{"fn": "exact_match"}],
                 "rollout": {"group_size": 8, "max_new_tokens": DIGITS + 1},
                 "algorithm": ALGORITHMS[algorithm],
@@ -100,7 +105,7 @@ def report(results, picture):
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(1, len(SCHEDULES), figsize=(12, 3.6), sharey=True, layout="constrained")
-    print(f"\nHeld-out accuracy after {STEPS} steps, mean (least to most)\n\n| | {' | '.join(SCHEDULES)} |")
+    print(f"\nAccuracy of held-out samples after {STEPS} steps, mean (least to most)\n\n| | {' | '.join(SCHEDULES)} |")
     print("|---" * (1 + len(SCHEDULES)) + "|")
     for algorithm in ALGORITHMS:
         cells = []

@@ -7,7 +7,7 @@ import transformers
 
 def load(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", use_kernels=False
     )
     return model.eval()
 

@@ -32,7 +32,12 @@ def load_model(folder: Path, dtype: torch.dtype) -> Any:
     transformers.utils.logging.disable_progress_bar()
     try:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            use_kernels=False,  # newer versions of transformers would fetch kernels from the hub
+            output_loading_info=True,
         )
     except (ValueError, OSError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]

@@ -19,7 +19,7 @@ import yaml
 from tests.conftest import TASKS
 from tests.end_to_end import read_log
 
-STEPS = 30
+STEPS = 48
 
 
 class Run:
@@ -41,8 +41,7 @@ class Run:
         self.seen |= set(psutil.Process(self.driver.pid).children(recursive=True))
 
     def until_step(self, step):
-        log = self.folder / "metrics.jsonl"
-        self.until(lambda: f"step {step:>4}" in self.output.read_text() and log.exists())
+        self.until(lambda: any(int(n) >= step for n in re.findall(r"^step +(\d+)", self.output.read_text(), re.M)))
 
     def finish(self, patience=0):
         """The exit status, once it is clear that no process is left."""
@@ -111,7 +110,7 @@ def test_the_embedded_ray_stays_on_loopback(unbroken):
 
 
 def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(start, unbroken, tmp_path):
-    # kill -9 while the second checkpoint is being written.
+    # kill -9 while a later checkpoint is being written.
     run = start(tmp_path)
     run.until_step(7)
     while not any(tmp_path.glob("checkpoints/.partial-step-*")):

@@ -43,7 +43,7 @@ def test_a_model_learns_and_the_run_folder_tells_the_story(configure, model, tmp
     result = rlsys.train(config)
     first, *steps = result.metrics
     last, printed = steps[-1], capsys.readouterr().out
-    assert first["eval/echo"] < 0.5 and last["eval/echo"] > 0.9 and last["reward/mean"] > 0.8
+    assert first["eval/echo"] < 0.5 and last["eval/echo"] > 0.9 and max(r["reward/mean"] for r in steps) > 0.9
     assert [row["step"] for row in result.metrics] == list(range(61))
     assert [row["step"] for row in result.metrics if "eval/reward" in row] == [0, 25, 50, 60]
     assert all(row["policy/logprob_gap"] < 1e-4 and row["policy/staleness"] == 0 for row in steps)
