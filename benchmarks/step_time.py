@@ -20,7 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES, NEW_TOKENS, BETA, LR = 8, 32, 0.04, 1e-6
 WORKLOADS = {"S": {"prompts": 4, "tokens": 64}, "L": {"prompts": 2, "tokens": 384}}
 # Attention and micro-batch size. TRL runs with each, and its fastest counts.
-TRL_SETTINGS = {"S": ["eager:8", "sdpa:8"], "L": ["sdpa:4", "sdpa:8"]}
+TRL_SETTINGS = {"S": ["eager:8", "sdpa:8"], "L": ["sdpa:4"]}
 # rlsys sets these for its actors; TRL gets them too.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +41,7 @@ def join_ranks(rendezvous: Rendezvous, device: torch.device) -> None:
     if dist.is_initialized():
         return
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
     # DeepSpeed would otherwise look for a compiler, and build its shared-memory operator at start-up.
     deepspeed.ops.__compatible_ops__ = {}
     os.environ.update(RANK=str(rendezvous.rank), WORLD_SIZE=str(rendezvous.ranks), LOCAL_RANK="0")
