@@ -31,7 +31,7 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
         raise InputError(f"{key}: no file {file}")
     try:
         if file is None:
-            _search(Path.cwd())
+            search_also(Path.cwd())
         module = importlib.import_module(source) if file is None else _import_file(file)
     except (Exception, SystemExit) as error:
         raise InputError(f"{key}: importing {source} failed with {type(error).__name__}: {error}") from error
@@ -46,7 +46,7 @@ def _import_file(file: Path) -> ModuleType:
     name = f"rlsys_user_{hashlib.sha256(str(file.resolve()).encode()).hexdigest()[:12]}"
     if name in sys.modules:
         return sys.modules[name]
-    _search(file.parent)
+    search_also(file.parent)
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -58,6 +58,8 @@ def _import_file(file: Path) -> ModuleType:
     return module
 
 
-def _search(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def search_also(*folders: str | Path) -> None:
+    """Lets imports find modules in these folders, after all the others."""
+    for folder in map(str, folders):
+        if folder not in sys.path:
+            sys.path.append(folder)

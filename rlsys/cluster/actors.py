@@ -4,7 +4,6 @@ Each imports its worker when it starts, so that a process loads only the librari
 """
 
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ import ray
 
 from rlsys.config import Config
 from rlsys.errors import InputError
+from rlsys.functions import search_also
 from rlsys.outcomes import Completion
 from rlsys.trajectory import Group, Prompt, Request
 
@@ -86,7 +86,7 @@ class RewardActor:
         from rlsys.rewards.worker import RewardWorker
 
         # A `module:function` that the driver could import must be found here too.
-        sys.path += [folder for folder in search_path if folder not in sys.path]
+        search_also(*search_path)
         self._worker = RewardWorker(config)
 
     def score(self, index: int, prompt: Prompt, group: Group, seed: int) -> list[float | None]:
@@ -105,7 +105,7 @@ class LearnerActor:
         from rlsys.learner.engine import Rendezvous
         from rlsys.learner.worker import LearnerWorker
 
-        sys.path += [folder for folder in search_path if folder not in sys.path]
+        search_also(*search_path)
         self._config = config
         self._worker = LearnerWorker(config, Rendezvous(rendezvous, rank, config.cluster.learner.workers))
         return len(self._worker.buckets)

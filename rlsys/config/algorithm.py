@@ -92,6 +92,10 @@ class AlgorithmConfig:
     value_coef: float | None = option(None, "The value loss's weight.", at_least=0)
     value_clip: float | None = option(None, "How far a value may move in one batch; null for no limit.", above=0)
 
+    @property
+    def has_regularizer(self) -> bool:
+        return self.regularizer not in (None, "none")
+
     def options_of(self, part: str) -> dict[str, Any]:
         """The options of the chosen `advantage` or `surrogate`."""
         owned = OWNED.get((part, getattr(self, part)))

@@ -37,7 +37,7 @@ class Algorithm:
     def needs_advantage(self) -> bool:
         """Whether a trajectory with an advantage of 0 is sure to have no gradient."""
         settings = self.config
-        regularized = settings.regularizer not in (None, "none") and bool(settings.regularizer_coef)
+        regularized = settings.has_regularizer and bool(settings.regularizer_coef)
         other_terms = self.has_critic or regularized or settings.reference.beta or settings.entropy_coef
         return not other_terms and ":" not in settings.surrogate
 

@@ -36,7 +36,7 @@ def _warning(algorithm: AlgorithmConfig) -> dict[str, str]:
             algorithm.reference.divergence != "jsd" and not algorithm.reference.beta
         ),
         "regularizer and regularizer_coef do nothing unless both are set": (
-            (algorithm.regularizer not in (None, "none")) != bool(algorithm.regularizer_coef)
+            algorithm.has_regularizer != bool(algorithm.regularizer_coef)
         ),
     }
     found = "; ".join(f"algorithm.{text}" for text, applies in idle.items() if applies)
