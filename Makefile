@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: .venv models quickstart test lint docs bench
+.PHONY: .venv models quickstart world test lint docs bench
 
 .venv: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("rlsys needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench,world,lpips]'
 	touch $@
 
 models: .venv
@@ -16,6 +16,26 @@ models: .venv
 
 quickstart: models
 	$(BIN)/rlsys train quickstart
+
+START := runs/world-start
+EPISODES := data.train=$(START)/episodes data.eval=$(START)/episodes
+
+world: $(START)/sft/model
+	$(BIN)/rlsys train world model.path=$< $(EPISODES)
+	$(BIN)/rlsys eval runs/world/config.yaml
+
+$(START)/episodes: | .venv
+	$(BIN)/rlsys world record Pendulum-v1 $@ --episodes 4000 --held-out 512 --frames 14 --size 32 --crop 0.52 \
+		--repeat 4 --env-args '{"g": 1.62}'
+
+$(START)/codec: | $(START)/episodes
+	$(BIN)/rlsys world codec $(START)/episodes $@ --patch 16 --levels 8,5,5 --steps 4000
+
+$(START)/random: | $(START)/codec
+	$(BIN)/rlsys world model $(START)/codec $@ --layers 3 --width 96 --action-bins 16
+
+$(START)/sft/model: | $(START)/random
+	$(BIN)/rlsys train world-sft model.path=$(START)/random $(EPISODES)
 
 test: models
 	$(BIN)/pytest

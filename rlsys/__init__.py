@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rlsys.api import TrainResult, check, evaluate, export, train
     from rlsys.config import Config, load_config
     from rlsys.rewards.function import RewardFunction
+    from rlsys.vision.codec import VideoCodec
 
 __version__ = "0.1.0"
 
@@ -19,6 +20,7 @@ __all__ = [
     "RewardFunction",
     "RunError",
     "TrainResult",
+    "VideoCodec",
     "check",
     "evaluate",
     "export",
@@ -27,7 +29,12 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {"Config": "config", "load_config": "config", "RewardFunction": "rewards.function"}
+_HOMES = {
+    "Config": "config",
+    "load_config": "config",
+    "RewardFunction": "rewards.function",
+    "VideoCodec": "vision.codec",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlsys.cluster.collection import Collector
 from rlsys.cluster.connection import Connection, connect, is_embedded, this_machine
+from rlsys.cluster.evaluation import Evaluator
 from rlsys.cluster.placement import Node, Placement, check_store, place, store_bytes
 from rlsys.cluster.pool import run_to_end
 from rlsys.cluster.workers import Workers, cluster_nodes, start_workers
@@ -18,8 +18,9 @@ from rlsys.learner.storage import export_model
 from rlsys.loop import Loop
 from rlsys.outcomes import ScoredGroup
 from rlsys.plan import Plan, make_plan
+from rlsys.reporting.gifs import write_gifs
 from rlsys.reporting.overview import describe
-from rlsys.reporting.rows import eval_metrics, eval_sample_rows
+from rlsys.reporting.rows import control_metrics, eval_metrics, eval_sample_rows
 from rlsys.reporting.terminal import Terminal
 from rlsys.runs.checkpoints import Checkpoint
 from rlsys.runs.folder import RunFolder
@@ -37,18 +38,19 @@ class TrainResult:
 
 
 def check(config: ConfigSource) -> None:
-    """Validates config, model, data, rewards and run folder, and prints the plan. Starts and writes nothing."""
+    """Validates config, model, data, rewards and run folder, and prints the plan. Starts no Ray and no run."""
     _show(make_plan(_config(config)), Terminal())
 
 
 def train(config: ConfigSource) -> TrainResult:
     """Trains, or resumes, the run in `run.dir`. After Ctrl-C or SIGTERM it saves and raises KeyboardInterrupt."""
-    plan, terminal = make_plan(_config(config)), Terminal()
+    plan = make_plan(_config(config))
+    terminal = Terminal(searches=plan.config.rollout.proposer == "grouped_beam")
     run, folder, stop = plan.config.run, RunFolder(plan.config.run.dir), StopRequest()
     _show(plan, terminal)
 
     async def work(connection: Connection, placements: Mapping[str, Placement], resumed: Checkpoint | None) -> int:
-        async with start_workers(plan.config, placements, connection) as workers:
+        async with start_workers(plan, placements, connection) as workers:
             _tell(workers, terminal)
             stop.training = True
             with terminal.progress(resumed.step if resumed else 0, run.steps):
@@ -70,7 +72,9 @@ def train(config: ConfigSource) -> TrainResult:
 
 
 def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]:
-    """Scores `data.eval`, and returns `step` and the `eval/` metrics. Writes nothing.
+    """Scores `data.eval`, and returns `step` and the `eval/` metrics.
+
+    For a world model it adds the `control/` metrics, and writes GIFs into `run.dir`.
 
     It uses the checkpoint of `step` in `run.dir`, where 0 is `model.path` itself. By default that is the newest
     checkpoint if the folder holds a run that started from `model.path`, and otherwise 0.
@@ -78,19 +82,24 @@ def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]
     plan, terminal = make_plan(_config(config)), Terminal()
     if not plan.held_out:
         raise InputError("data.eval: is required, to have something to evaluate")
-    checkpoint = RunFolder(plan.config.run.dir).trained_from(plan.identity, step)
+    folder = RunFolder(plan.config.run.dir)
+    checkpoint = folder.trained_from(plan.identity, step)
     weights = checkpoint.path if checkpoint else None
     terminal.say(f"Evaluating {weights or plan.config.model.path}")
 
-    async def work(connection: Connection, placements: Mapping[str, Placement]) -> list[ScoredGroup]:
-        async with start_workers(plan.config, placements, connection, weights) as workers:
+    async def work(connection: Connection, placements: Mapping[str, Placement]) -> tuple[list[ScoredGroup], Any]:
+        async with start_workers(plan, placements, connection, weights) as workers:
             _tell(workers, terminal)
-            return await Collector(plan, workers).evaluate(None)
+            evaluator, controlled = Evaluator(plan, workers), plan.config.is_world and plan.config.eval.controls
+            groups = await evaluator.evaluate(None)
+            return groups, await evaluator.controls(groups) if controlled else {}
 
     with _cluster(plan, ("rollout", "reward"), terminal) as (connection, placements):
-        groups = run_to_end(work(connection, placements))
-    row = {"step": checkpoint.step if checkpoint else 0} | eval_metrics(groups)
+        groups, controls = run_to_end(work(connection, placements))
+    row = {"step": checkpoint.step if checkpoint else 0} | eval_metrics(groups) | control_metrics(controls)
     terminal.results([row], list(eval_sample_rows(groups, row["step"])), plan.held_out)
+    if write_gifs(gifs := folder.gifs(row["step"]), groups):
+        terminal.say(f"Real and predicted frames are in {gifs}")
     return row
 
 
@@ -102,7 +111,7 @@ def export(run_dir: str | os.PathLike[str], destination: str | os.PathLike[str],
     if Path(destination).exists():
         raise InputError(f"{destination} exists; export to a new folder")
     checkpoint = folder.checkpoints.open(step)
-    export_model(load_config(folder.config_file).model.path, checkpoint.path, Path(destination))
+    export_model(load_config(folder.config_file), checkpoint.path, Path(destination))
     Terminal().say(f"Step {checkpoint.step} is in {destination}")
 
 

@@ -1,9 +1,14 @@
-"""Tensors as NumPy arrays, which Ray stores without pickling them."""
+"""Where tensors live: on this process's device, or as NumPy arrays, which Ray stores without pickling them."""
 
 import warnings
 
 import numpy as np
 import torch
+
+
+def local_device() -> torch.device:
+    """Ray shows a worker only the card that it was given."""
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rlsys.errors import InputError
+
 PARTIAL = ".partial-"
 
 # UTF-32 first: its little-endian mark starts with UTF-16's.
@@ -69,6 +71,15 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         remove_folder(path)
     partial.rename(path)
     _sync(path.parent)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """`atomic_folder` for a path that a user named, which must not replace anything."""
+    if path.exists():
+        raise InputError(f"{path} exists; name a new folder")
+    with atomic_folder(path) as folder:
+        yield folder
 
 
 def remove_folder(path: Path) -> None:

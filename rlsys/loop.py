@@ -6,16 +6,19 @@ from itertools import islice
 from typing import Any
 
 from rlsys.cluster.collection import Collector
+from rlsys.cluster.evaluation import Evaluator
+from rlsys.cluster.generation import demonstrate
 from rlsys.cluster.learners import Learners
 from rlsys.cluster.pool import cancel
 from rlsys.cluster.workers import Workers
 from rlsys.outcomes import Batch
 from rlsys.plan import Plan
-from rlsys.reporting.rows import batch_metrics, eval_metrics, eval_sample_rows, sample_rows
+from rlsys.reporting.gifs import write_gifs
+from rlsys.reporting.rows import batch_metrics, eval_metrics, eval_sample_rows, sample_rows, search_rows
 from rlsys.reporting.terminal import Terminal
 from rlsys.runs.checkpoints import Checkpoint
 from rlsys.runs.folder import RunFolder
-from rlsys.runs.logs import EVAL_SAMPLES, METRICS, SAMPLES
+from rlsys.runs.logs import EVAL_SAMPLES, METRICS, SAMPLES, SEARCHES
 from rlsys.timing import Stopwatch
 
 
@@ -24,8 +27,9 @@ class Loop:
 
     def __init__(self, plan: Plan, workers: Workers, folder: RunFolder, terminal: Terminal) -> None:
         self._plan, self._folder, self._terminal = plan, folder, terminal
-        self._run, self._schedule = plan.config.run, plan.config.sync.schedule
+        self._run, self._schedule = plan.config.run, plan.config.schedule
         self._collector, self._learners = Collector(plan, workers), Learners(workers)
+        self._evaluator = Evaluator(plan, workers)
         self._in_flight: dict[int, asyncio.Task[Batch]] = {}
 
     async def run(self, resumed: Checkpoint | None, should_stop: Callable[[], bool]) -> int:
@@ -44,6 +48,7 @@ class Loop:
                     with watch.phase("publish"):
                         await self._learners.keep_only(self._schedule.needed(step))
                 self._log_samples(SAMPLES, sample_rows(batch, step, advantages))
+                self._log_samples(SEARCHES, search_rows(batch, step))
                 held_out = await self._evaluate(step, watch) if self._due(step, self._run.eval_every) else {}
                 self._log(step, batch_metrics(batch, step) | learned | held_out, batch.seconds | watch.seconds)
                 if (stopping := should_stop()) or self._due(step, self._run.checkpoint_every):
@@ -70,7 +75,9 @@ class Loop:
     async def _launch(self, step: int) -> None:
         """Starts every batch that the schedule lets run beside this step."""
         for batch in self._schedule.startable(step, self._run.steps):
-            if batch not in self._in_flight:
+            if self._schedule.supervised:
+                self._in_flight[batch] = asyncio.create_task(self._collector.demonstrate(batch))
+            elif batch not in self._in_flight:
                 weights = await self._learners.publish(self._schedule.version(batch))
                 self._in_flight[batch] = asyncio.create_task(self._collector.collect(batch, weights))
 
@@ -78,9 +85,12 @@ class Loop:
         if not self._plan.held_out:
             return {}
         with watch.phase("eval"):
-            groups = await self._collector.evaluate(await self._learners.publish(step))
+            groups = await self._evaluator.evaluate(await self._learners.publish(step))
+            given = [demonstrate(self._plan.config, p, step) for p in self._plan.held_out if p.target is not None]
+            loss = {"eval/loss": await self._learners.loss(given)} if given else {}
+            write_gifs(self._folder.gifs(step), groups)
         self._log_samples(EVAL_SAMPLES, eval_sample_rows(groups, step))
-        return eval_metrics(groups)
+        return eval_metrics(groups) | loss
 
     async def _save(self, step: int) -> None:
         with self._folder.checkpoints.writing(step, self._run.keep_checkpoints) as checkpoint:
@@ -93,7 +103,7 @@ class Loop:
     def _log(self, step: int, metrics: dict[str, Any], seconds: dict[str, float]) -> None:
         row = {"step": step} | metrics | {f"time/{phase}": seconds[phase] for phase in sorted(seconds)}
         self._folder.logs.append(METRICS, [row])
-        self._terminal.step(row)
+        self._terminal.step(row, brief=not self._due(step, self._run.print_every))
 
     def _log_samples(self, log: str, rows: Any) -> None:
         self._folder.logs.append(log, islice(rows, self._run.max_logged_samples))

@@ -12,15 +12,15 @@ from safetensors import SafetensorError, safe_open
 
 from rlsys.errors import InputError
 
-_WANTED = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
+_WANTED = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "instruction.safetensors", "codec/*"]
 _SAMPLE_BYTES = 1 << 20
 
 
-def locate_model(path: str) -> Path:
+def locate_model(path: str, key: str = "model.path") -> Path:
     """The folder of a model. A hub model that is whole in the cache is used without asking the hub."""
-    folder = Path(path) if Path(path).is_dir() else _from_hub(path)
+    folder = Path(path) if Path(path).is_dir() else _from_hub(path, key)
     if missing := _missing(folder):
-        raise InputError(f"model.path: {path} has no {missing}")
+        raise InputError(f"{key}: {path} has no {missing}")
     return folder
 
 
@@ -49,20 +49,20 @@ def model_fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _from_hub(name: str) -> Path:
+def _from_hub(name: str, key: str) -> Path:
     try:
         cached = Path(snapshot_download(name, allow_patterns=_WANTED, local_files_only=True))
         if not _missing(cached) and any(cached.glob("tokenizer*")):
             return cached
     except HFValidationError:
-        raise InputError(f"model.path: no folder {name}") from None
+        raise InputError(f"{key}: no folder {name}") from None
     except LocalEntryNotFoundError:
         pass  # not cached: download it
     try:
         return Path(snapshot_download(name, allow_patterns=_WANTED))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"model.path: {name} is not a folder, and the hub did not supply it: {cause}") from error
+        raise InputError(f"{key}: {name} is not a folder, and the hub did not supply it: {cause}") from error
 
 
 def _weight_files(folder: Path) -> list[Path]:

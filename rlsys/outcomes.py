@@ -1,10 +1,12 @@
-"""What the driver knows of generated groups: texts and rewards, never tensors."""
+"""What the driver knows of generated groups: texts and rewards, and no tensors but a few videos to draw."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from rlsys.trajectory import Prompt
+import numpy as np
+
+from rlsys.trajectory import Group, Prompt
 
 _TIE = 1e-6
 
@@ -16,6 +18,10 @@ class Completion:
     truncated: bool
 
 
+def completions_of(group: Group) -> list[Completion]:
+    return [Completion(t.text, t.count(), t.truncated) for t in group.trajectories]
+
+
 @dataclass(frozen=True)
 class ScoredGroup:
     prompt: Prompt
@@ -24,6 +30,9 @@ class ScoredGroup:
     scores: dict[str, list[float | None]]  # by reward name
     rewards: list[float | None]  # their weighted sum
     trained: list[float | None]  # the rewards again, with None for each trajectory that training leaves out
+    diagnostics: Mapping[str, Any] = field(default_factory=dict)  # the proposer's
+    measures: Mapping[str, float] = field(default_factory=dict)  # of a held-out video
+    video: np.ndarray | None = None  # [frames, height, width, 3]
 
     @property
     def tied(self) -> bool:

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+import numpy as np
+
 from rlsys.config import Config
-from rlsys.data.prompts import load_prompts, prompts_fingerprint, tokens_fingerprint
+from rlsys.data.prompts import load_texts
+from rlsys.data.scenes import load_scenes
 from rlsys.learner.algorithm import Algorithm
 from rlsys.model_files import locate_model, model_fingerprint, parameter_counts
-from rlsys.policies.tokenizer import Tokenizer
 from rlsys.rewards.function import load_rewards
+from rlsys.rewards.measures import check_measures
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.identity import run_identity
 from rlsys.trajectory import Prompt
@@ -17,34 +20,39 @@ from rlsys.trajectory import Prompt
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config
+    config: Config  # with all that follows from the model and the data filled in
     train: list[Prompt]
     held_out: list[Prompt]
     parameters: int
     identity: dict[str, Any]
+    background: np.ndarray | None = None  # of a world model's episodes
 
     @property
     def roles(self) -> tuple[str, ...]:
         """The roles that training starts."""
-        reference = ("reference",) if self.config.algorithm.reference.beta else ()
-        return ("learner", "rollout", *reference, "reward")
+        algorithm = self.config.algorithm
+        generates = bool(self.held_out) or not algorithm.supervised
+        needed = {"rollout": generates, "reference": algorithm.reference.beta, "reward": generates}
+        return ("learner", *(role for role in needed if needed[role]))
 
 
 def make_plan(config: Config) -> Plan:
     """Raises InputError for a bad model, data file or function."""
-    rewards = load_rewards(config.rewards)
+    rewards = load_rewards(config)
     Algorithm(config).rehearse()
     folder = locate_model(config.model.path)
     # A resumed run keeps the time of its first start, so that its prompts stay the same.
     record = RunFolder(config.run.dir).record()
     started = record["identity"]["started"] if record else datetime.now().isoformat(timespec="seconds")
-    parameters, tokenizer = parameter_counts(folder).total(), Tokenizer(folder, datetime.fromisoformat(started))
-    splits = {split: load_prompts(split, config, tokenizer) for split in ("train", "eval")}
-    for split, prompts in splits.items():
+    parameters = parameter_counts(folder).total()
+    if config.is_world and config.data.eval:
+        check_measures(config)
+    data = (
+        load_scenes(config, folder) if config.is_world else load_texts(config, folder, datetime.fromisoformat(started))
+    )
+    scored = {"train": [] if config.algorithm.supervised else data.train, "eval": data.held_out}
+    for split, prompts in scored.items():
         for reward in rewards if prompts else ():
             reward.check(prompts, f"data.{split}: {getattr(config.data, split)}")
-    contents = {f"data.{split}": prompts_fingerprint(prompts) for split, prompts in splits.items()}
-    contents["model.path"] = model_fingerprint(folder)
-    contents["the tokenised data"] = tokens_fingerprint(splits["train"] + splits["eval"], tokenizer)
-    identity = run_identity(config, contents) | {"started": started}
-    return Plan(config, splits["train"], splits["eval"], parameters, identity)
+    identity = run_identity(data.config, {**data.fingerprints, "model.path": model_fingerprint(folder)})
+    return Plan(data.config, data.train, data.held_out, parameters, identity | {"started": started}, data.background)

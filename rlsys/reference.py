@@ -19,7 +19,7 @@ from rlsys.trajectory import Group, ReferenceScores
 
 class ReferenceWorker:
     def __init__(self, config: Config) -> None:
-        self.policy = load_policy(config.model).requires_grad_(False)
+        self.policy = load_policy(config).requires_grad_(False)
         self._budget = config.model.micro_batch_tokens
         self._heads = self.policy.heads(config.rollout.temperature)
         self._payloads = {kind: choose_payload(config.algorithm.reference, h) for kind, h in self._heads.items()}

@@ -10,6 +10,7 @@ class Schedule:
     interval: int = 1
     offset: int = 0
     offline: bool = False
+    supervised: bool = False  # the batches come from the data, so no version is needed
 
     def version(self, batch: int) -> int:
         if self.offline:
@@ -22,9 +23,13 @@ class Schedule:
 
     def needed(self, batch: int) -> list[int]:
         """The versions up to `batch` that generate it or any later batch."""
+        if self.supervised:
+            return []
         return [0] if self.offline else list(range(self.version(batch), batch + 1, self.interval))
 
     @property
     def most_versions(self) -> int:
         """The most versions that are stored at once, without the one that is held for an evaluation."""
+        if self.supervised:
+            return 0
         return 1 if self.offline else -(-self.offset // self.interval) + 1

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,48 @@ Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
+class Instruction:
+    """What a world model is told beside its tokens. Sequences share a prefix only under equal instructions."""
+
+    text: str
+    features: np.ndarray = field(compare=False)  # [tokens, width], from the frozen encoder
+
+
+@dataclass(frozen=True)
+class Scene:
+    """All that a world model may know of an episode, as token ids. It holds nothing of the frames to predict."""
+
+    context: np.ndarray  # [context tokens], frame 0
+    anchor: np.ndarray  # [codes a frame], frame 1
+    actions: np.ndarray  # [horizon + 1, values an action]; row t leads from frame t to t + 1
+    instruction: Instruction | None = None
+
+    @property
+    def horizon(self) -> int:
+        return len(self.actions) - 1
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Where the real frames of a scene are."""
+
+    file: Path
+    sha256: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
 class Prompt:
-    """One row of data."""
+    """One row of data, or one clip of an episode."""
 
     id: PromptId
     tokens: np.ndarray  # [length]
     content: str | Messages
     columns: Mapping[str, Any]  # only rewards may see these
+    scene: Scene | None = None
+    clip: Clip | None = None
+    target: np.ndarray | None = None  # for supervised training: tokens [steps], or codes [horizon, codes a frame]
 
 
 @dataclass(frozen=True)
@@ -36,6 +72,7 @@ class Request:
     prompt_id: PromptId
     tokens: np.ndarray  # [length]
     seed: int
+    scene: Scene | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +97,20 @@ class Segment:
 
     tokens: np.ndarray  # [length], forced and chosen inputs alike
     steps: Mapping[str, Steps]  # by kind
+    instruction: Instruction | None = None
+
+    @classmethod
+    def continuing(
+        cls,
+        prefix: np.ndarray,
+        kind: str,
+        chosen: np.ndarray,
+        logprobs: np.ndarray,
+        instruction: Instruction | None = None,
+    ) -> Segment:
+        """A forced prefix and the tokens `chosen` after it. The last one predicts nothing, so it is no input."""
+        steps = Steps(len(prefix) - 1 + np.arange(len(chosen)), chosen[:, None].copy(), logprobs[:, None].copy())
+        return cls(np.concatenate([prefix, chosen[:-1]]), {kind: steps}, instruction)
 
 
 @dataclass(frozen=True)
@@ -74,8 +125,8 @@ class Trajectory:
         """The number of steps of one kind, or of all kinds."""
         return sum(len(s) for segment in self.segments for k, s in segment.steps.items() if kind in (None, k))
 
-    def text_ids(self) -> list[int]:
-        return [t for s in self.segments if TEXT in s.steps for t in s.steps[TEXT].choices[:, 0].tolist()]
+    def ids(self, kind: str = TEXT) -> list[int]:
+        return [t for s in self.segments if kind in s.steps for t in s.steps[kind].choices[:, 0].tolist()]
 
 
 @dataclass(frozen=True)
@@ -86,7 +137,9 @@ class Group:
     version: int
     proposer: str
     trajectories: tuple[Trajectory, ...]
-    diagnostics: Mapping[str, float] = field(default_factory=dict)
+    diagnostics: Mapping[str, Any] = field(default_factory=dict)  # plain numbers and lists
+    biased: bool = False  # the recorded log-probabilities are not those of whatever chose the trajectories
+    pixels: np.ndarray | None = None  # [trajectories, frames, height, width, 3] in [0, 1], for rewards alone
 
 
 # What the reference says of a group. For each trajectory and kind, one row a step, segment by segment:

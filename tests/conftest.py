@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import rlsys
-from tests import tiny
+from tests import tiny, worlds
 
 torch.set_num_threads(1)  # tiny models, often beside actors
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -31,6 +31,12 @@ def model(tmp_path_factory):
         return tiny.write_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    """The folder of a tiny world model, by architecture."""
+    return cache(lambda architecture="llama": worlds.write_model(tmp_path_factory.mktemp("world"), architecture))
 
 
 @pytest.fixture(scope="session")

@@ -5,16 +5,17 @@ Each imports its worker when it starts, so that a process loads only the librari
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import ray
 
 from rlsys.config import Config
 from rlsys.errors import InputError
 from rlsys.functions import search_also
-from rlsys.outcomes import Completion
+from rlsys.outcomes import completions_of
 from rlsys.trajectory import Group, Prompt, Request
 
 
@@ -47,11 +48,12 @@ def _one_by_one(refs: Sequence[ray.ObjectRef]) -> Iterator[Any]:
 
 
 class RolloutActor:
-    def start(self, config: Config, checkpoint: Path | None = None) -> str | None:
+    def start(self, config: Config, checkpoint: Path | None, search_path: list[str]) -> str | None:
         """Returns why the model runs separate sequences, if it does."""
         from rlsys.learner.storage import policy_buckets
         from rlsys.rollout.worker import RolloutWorker
 
+        search_also(*search_path)
         self._worker = RolloutWorker(config)
         if checkpoint is not None:
             self._worker.load(0, policy_buckets(checkpoint))
@@ -59,12 +61,13 @@ class RolloutActor:
         return self._worker.policy.separate_because
 
     def generate(self, requests: list[Request], weights: Published | None, evaluation: bool) -> tuple[Any, ...]:
-        """Returns the completions of all groups, and then each group as an object of its own."""
+        """Returns a summary of all groups, and then for each two objects of their own: the group, and its pixels."""
         if weights is not None and weights.version != self._loaded:
             self._worker.load(weights.version, _one_by_one(weights.buckets))
             self._loaded = weights.version
         groups = self._worker.generate(requests, evaluation=evaluation)
-        return [[Completion(t.text, t.count(), t.truncated) for t in g.trajectories] for g in groups], *groups
+        objects = (part for group in groups for part in (replace(group, pixels=None), group.pixels))
+        return [(completions_of(group), group.diagnostics) for group in groups], *objects
 
 
 class ReferenceActor:
@@ -82,20 +85,25 @@ class ReferenceActor:
 
 
 class RewardActor:
-    def start(self, config: Config, search_path: list[str]) -> None:
+    def start(self, config: Config, search_path: list[str], background: np.ndarray | None) -> None:
         from rlsys.rewards.worker import RewardWorker
 
         # A `module:function` that the driver could import must be found here too.
         search_also(*search_path)
-        self._worker = RewardWorker(config)
+        self._worker = RewardWorker(config, background)
 
-    def score(self, index: int, prompt: Prompt, group: Group, seed: int) -> list[float | None]:
-        return self._worker.score(index, prompt, group, seed)
+    def score(
+        self, index: int, prompt: Prompt, group: Group, pixels: np.ndarray | None, seed: int
+    ) -> list[float | None]:
+        return self._worker.score(index, prompt, replace(group, pixels=pixels), seed)
+
+    def measure(self, prompt: Prompt, pixels: np.ndarray) -> dict[str, float]:
+        return self._worker.measure(prompt, pixels)
 
 
 class LearnerActor:
-    def start(self, config: Config, rendezvous: str, rank: int, search_path: list[str]) -> int:
-        """Returns the number of buckets in a version of the weights."""
+    def start(self, config: Config, rendezvous: str, rank: int, search_path: list[str]) -> tuple[int, str | None]:
+        """Returns the number of buckets in a version of the weights, and why the model runs separate sequences."""
         import torch
 
         if not Path(config.run.dir).is_dir():
@@ -108,13 +116,16 @@ class LearnerActor:
         search_also(*search_path)
         self._config = config
         self._worker = LearnerWorker(config, Rendezvous(rendezvous, rank, config.cluster.learner.workers))
-        return len(self._worker.buckets)
+        return len(self._worker.buckets), self._worker.policy.separate_because
 
     def set_reference_heads(self, heads: dict[str, dict[str, Any]]) -> None:
         self._worker.module.set_reference_heads(heads)
 
     def train(self, groups: list[ray.ObjectRef], rewards: Any, references: list[ray.ObjectRef] | None) -> Any:
         return self._worker.train(ray.get(groups), rewards, None if references is None else _Fetched(references))
+
+    def loss(self, groups: list[ray.ObjectRef]) -> float:
+        return self._worker.loss(ray.get(groups))
 
     def weights(self, index: int) -> tuple[None, Any]:
         return None, self._worker.weights(index)
@@ -133,4 +144,4 @@ class LearnerActor:
     def export(self, checkpoint: Path, destination: Path) -> None:
         from rlsys.learner.storage import export_model
 
-        export_model(self._config.model.path, checkpoint, destination)
+        export_model(self._config, checkpoint, destination)

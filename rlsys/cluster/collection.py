@@ -7,33 +7,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlsys.cluster.actors import Published
-from rlsys.cluster.placement import unit_size
-from rlsys.cluster.pool import result, together
+from rlsys.cluster.generation import demonstrate, generate, work_units
+from rlsys.cluster.pool import together
+from rlsys.cluster.scoring import Generated, Scorer
 from rlsys.cluster.workers import Workers
 from rlsys.data.order import PromptOrder
-from rlsys.errors import RunError
-from rlsys.outcomes import Batch, Completion, ScoredGroup
+from rlsys.outcomes import Batch, ScoredGroup
 from rlsys.plan import Plan
-from rlsys.rewards.function import total_rewards
 from rlsys.seeding import Stream, stream_seed
 from rlsys.timing import Stopwatch
-from rlsys.trajectory import Prompt, Request
-
-
-@dataclass(frozen=True)
-class _Generated:
-    prompt: Prompt
-    seed: int
-    ref: Any
-    completions: list[Completion]
+from rlsys.trajectory import Prompt
 
 
 @dataclass
 class _Job:
-    """What the work units of one batch or evaluation have in common."""
+    """What the work units of one batch have in common."""
 
     weights: Published | None
-    evaluation: bool = False
     watch: Stopwatch = field(default_factory=Stopwatch)
     replaced: int = 0
 
@@ -41,13 +31,13 @@ class _Job:
 class Collector:
     def __init__(self, plan: Plan, workers: Workers) -> None:
         self._plan, self._config, self._pools = plan, plan.config, workers.pools
-        self._hung: RunError | None = None
+        self._scorer = Scorer(plan.config, workers.pools)
         data = plan.config.data
         self._order = PromptOrder(len(plan.train), data.prompts_per_step, plan.config.run.seed, shuffle=data.shuffle)
 
     async def collect(self, batch: int, weights: Published) -> Batch:
         config, job = self._config, _Job(weights)
-        units = self._units(config.data.prompts_per_step, config.rollout.group_size)
+        units = work_units(config, config.data.prompts_per_step, evaluation=False)
         # Roles that take turns each use every core, so the reference then waits for the last rollout.
         sharing = not config.sync.offset and config.cluster.reference.cpus == "auto"
         turn = asyncio.Barrier(len(units) if sharing else 1)
@@ -56,20 +46,12 @@ class Collector:
         references = [ref for _, refs in parts for ref in refs]
         return Batch(weights.version, groups, references or None, job.replaced, job.watch.seconds)
 
-    async def evaluate(self, weights: Published | None) -> list[ScoredGroup]:
-        """Scores the held-out prompts. Without `weights`, on those that the rollout workers started with."""
-        job, prompts, seed = _Job(weights, evaluation=True), self._plan.held_out, self._config.run.seed
-
-        async def unit(rows: range) -> list[ScoredGroup]:
-            seeded = [(prompts[row], stream_seed(seed, Stream.EVALUATION, row)) for row in rows]
-            return await self._score(job, await self._generate(job, seeded))
-
-        parts = await together(*map(unit, self._units(len(prompts), self._config.eval.group_size)))
-        return [group for part in parts for group in part]
-
-    def _units(self, prompts: int, group_size: int) -> list[range]:
-        size = unit_size(self._config, prompts, group_size)
-        return [range(start, min(start + size, prompts)) for start in range(0, prompts, size)]
+    async def demonstrate(self, batch: int) -> Batch:
+        """A batch of supervised training."""
+        job, slots = _Job(None), range(self._config.data.prompts_per_step)
+        groups = [demonstrate(self._config, prompt, batch) for prompt, _ in self._draw(batch, slots, 0)]
+        references = await self._refer(job, [group.ref for group in groups], asyncio.Barrier(1))
+        return Batch(batch, groups, references or None, 0, job.watch.seconds)
 
     async def _unit(self, job: _Job, batch: int, slots: range, turn: asyncio.Barrier) -> list[Any]:
         """The scored groups of some slots, and their reference scores."""
@@ -96,13 +78,9 @@ class Collector:
         seeds = (stream_seed(self._config.run.seed, Stream.SAMPLING, batch, slot, attempt) for slot in slots)
         return list(zip(prompts, seeds, strict=True))
 
-    async def _generate(self, job: _Job, seeded: Sequence[tuple[Prompt, int]]) -> list[_Generated]:
-        requests = [Request(prompt.id, prompt.tokens, seed) for prompt, seed in seeded]
+    async def _generate(self, job: _Job, seeded: Sequence[tuple[Prompt, int]]) -> list[Generated]:
         with job.watch.phase("rollout"):
-            completions, refs = await self._pools["rollout"].produce(
-                "generate", len(requests), requests, job.weights, job.evaluation
-            )
-        return [_Generated(*pair, ref, made) for pair, ref, made in zip(seeded, refs, completions, strict=True)]
+            return await generate(self._pools["rollout"], seeded, job.weights, evaluation=False)
 
     async def _refer(self, job: _Job, groups: list[Any], turn: asyncio.Barrier) -> list[Any]:
         if "reference" not in self._pools:
@@ -116,30 +94,6 @@ class Collector:
             scored = await together(*(pool.produce("score", len(piece), *piece) for piece in pieces))
         return [ref for _, refs in scored for ref in refs]
 
-    async def _score(self, job: _Job, groups: Sequence[_Generated]) -> list[ScoredGroup]:
+    async def _score(self, job: _Job, groups: Sequence[Generated]) -> list[ScoredGroup]:
         with job.watch.phase("reward"):
-            return await together(*map(self._score_group, groups))
-
-    async def _score_group(self, group: _Generated) -> ScoredGroup:
-        configs, skip = self._config.rewards, self._config.algorithm.skip_truncated
-        scores = await together(*(self._reward(index, group) for index in range(len(configs))))
-        rewards = total_rewards(configs, scores)
-        trained = [None if skip and c.truncated else r for c, r in zip(group.completions, rewards, strict=True)]
-        named = {str(config.name): own for config, own in zip(configs, scores, strict=True)}
-        return ScoredGroup(group.prompt, group.ref, group.completions, named, rewards, trained)
-
-    async def _reward(self, index: int, group: _Generated) -> list[float | None]:
-        config = self._config.rewards[index]
-        # The clock runs here, because a function that never returns may never let go of its process either.
-        async with self._pools["reward"].worker() as actor:
-            if self._hung is not None:
-                raise self._hung  # this actor may be the one that hangs, through no fault of this prompt
-            call = actor.score.remote(index, group.prompt, group.ref, group.seed)
-            try:
-                return await asyncio.wait_for(result(call, "reward"), config.timeout)
-            except TimeoutError:
-                self._hung = self._hung or RunError(
-                    f"the reward {config.name}, on prompt {group.prompt.id!r}, did not return within "
-                    f"{config.timeout:g} s (rewards[{index}].timeout)"
-                )
-                raise self._hung from None
+            return await self._scorer.score(groups)

@@ -5,7 +5,7 @@ from pathlib import Path
 from rlsys.cluster.actors import Published
 from rlsys.cluster.pool import result, together
 from rlsys.cluster.workers import Workers
-from rlsys.outcomes import Batch
+from rlsys.outcomes import Batch, ScoredGroup
 from rlsys.runs.checkpoints import Checkpoint
 
 
@@ -23,6 +23,10 @@ class Learners:
         answers = await self._pool.on_all("train", groups, [group.trained for group in batch.groups], batch.references)
         self._version += 1
         return answers[0]
+
+    async def loss(self, groups: list[ScoredGroup]) -> float:
+        """The mean of -log p over their steps."""
+        return (await self._pool.on_all("loss", [group.ref for group in groups]))[0]
 
     async def publish(self, version: int) -> Published:
         """The current version, or an older one that `keep_only` has kept."""

@@ -31,10 +31,10 @@ class Placement:
     threads: int
 
 
-def unit_size(config: Config, prompts: int, group_size: int) -> int:
+def unit_size(config: Config, prompts: int, sequences_each: int) -> int:
     """Prompts in one work unit. It follows from the config alone, never from timing."""
     even = math.ceil(prompts / config.cluster.rollout.workers)
-    return max(1, min(even, config.rollout.max_sequences // group_size))
+    return max(1, min(even, config.rollout.max_sequences // sequences_each))
 
 
 def place(config: Config, roles: Sequence[str], nodes: Sequence[Node]) -> dict[str, Placement]:
@@ -58,7 +58,7 @@ def place(config: Config, roles: Sequence[str], nodes: Sequence[Node]) -> dict[s
 
 def store_bytes(config: Config, parameters: int, *, gpus: bool) -> int:
     """Room for the weight versions that are held at once. Off-policy, one more is published for each evaluation."""
-    schedule, precision = config.sync.schedule, config.model.precision
+    schedule, precision = config.schedule, config.model.precision
     versions = schedule.most_versions + (schedule != Schedule())
     return versions * parameters * (2 if precision == "bf16" or (precision == "auto" and gpus) else 4)
 

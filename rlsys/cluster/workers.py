@@ -14,9 +14,9 @@ from rlsys.cluster.actors import LearnerActor, ReferenceActor, RewardActor, Roll
 from rlsys.cluster.connection import Connection
 from rlsys.cluster.placement import Node, Placement
 from rlsys.cluster.pool import Pool, result, together
-from rlsys.config import Config
 from rlsys.errors import RunError
 from rlsys.files import partial_name
+from rlsys.plan import Plan
 
 _ACTORS = {"rollout": RolloutActor, "reference": ReferenceActor, "reward": RewardActor, "learner": LearnerActor}
 
@@ -38,18 +38,19 @@ def cluster_nodes() -> list[Node]:
 
 @asynccontextmanager
 async def start_workers(
-    config: Config, placements: Mapping[str, Placement], connection: Connection, checkpoint: Path | None = None
+    plan: Plan, placements: Mapping[str, Placement], connection: Connection, checkpoint: Path | None = None
 ) -> AsyncIterator[Workers]:
     """Starts the roles in `placements`. With a `checkpoint`, rollout workers start on its weights."""
+    config = plan.config
     pools = {
         role: Pool(role, [_create(role, placement, connection) for _ in range(placement.workers)])
         for role, placement in placements.items()
     }
     rendezvous = partial_name(Path(config.run.dir) / "rendezvous")
     arguments: dict[str, Any] = {
-        "rollout": lambda _: (config, checkpoint),
+        "rollout": lambda _: (config, checkpoint, sys.path),
         "reference": lambda _: (config,),
-        "reward": lambda _: (config, sys.path),
+        "reward": lambda _: (config, sys.path, plan.background),
         "learner": lambda rank: (config, str(rendezvous), rank, sys.path),
     }
     try:
@@ -61,7 +62,7 @@ async def start_workers(
         answers = await _started(calls, config.cluster.start_timeout)
         if "reference" in pools:
             await pools["learner"].on_all("set_reference_heads", pools["reference"].actors[0].frozen_heads.remote())
-        yield Workers(pools, answers.get(("learner", 0), 0), answers["rollout", 0])
+        yield Workers(pools, *(answers.get(("learner", 0)) or (0, answers["rollout", 0])))
     finally:
         for pool in pools.values():
             for actor in pool.actors:

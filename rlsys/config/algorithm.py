@@ -6,7 +6,7 @@ from typing import Any, Literal
 from rlsys.config.options import option
 from rlsys.errors import InputError
 
-ADVANTAGES = ("group_normalized", "group_centered", "leave_one_out", "group_balanced", "gae")
+ADVANTAGES = ("group_normalized", "group_centered", "leave_one_out", "group_balanced", "gae", "supervised")
 SURROGATES = ("clipped", "rec")
 
 _REC = {"advantage": "group_centered", "surrogate": "rec", "reduction": "token"}
@@ -24,6 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "asymre": {**_REC, "regularizer": "forward-kl", "regularizer_coef": 0.1},
     "red_weight": {**_REC, "weight": "advantage"},
     "red_drop": {**_REC, "advantage": "group_balanced"},
+    "sft": {**_REC, "advantage": "supervised"},
 }
 
 # The options that only one choice reads, with their defaults. Under any other choice they must be null.
@@ -91,6 +92,11 @@ class AlgorithmConfig:
     gae_lambda: float | None = option(None, "GAE's lambda.", at_least=0, at_most=1)
     value_coef: float | None = option(None, "The value loss's weight.", at_least=0)
     value_clip: float | None = option(None, "How far a value may move in one batch; null for no limit.", above=0)
+
+    @property
+    def supervised(self) -> bool:
+        """The steps come from the data, each with an advantage of 1."""
+        return self.advantage == "supervised"
 
     @property
     def has_regularizer(self) -> bool:

@@ -1,14 +1,17 @@
 """What a config must satisfy beyond the type of each field."""
 
 import re
+from dataclasses import replace
 
 from rlsys.config.algorithm import complete_algorithm
-from rlsys.config.options import check_bounds
-from rlsys.config.schema import Config
+from rlsys.config.options import check_bounds, leaves
+from rlsys.config.schema import Config, EvalConfig, RolloutConfig, SyncConfig
+from rlsys.config.world import WorldConfig, check_world
 from rlsys.errors import InputError
 
 # Metrics that `reward/NAME` and `eval/NAME` would hide.
-_TAKEN_NAMES = {"mean", "std", "reward", "unscored", "tied_groups", "length", "truncated"}
+_TAKEN_NAMES = {"mean", "std", "reward", "unscored", "tied_groups", "length", "truncated", "loss"}
+_TAKEN_IN_WORLDS = {"mae", "mse", "psnr", "ssim", "lpips", "object_iou"}
 
 
 def complete_and_check(config: Config) -> None:
@@ -16,6 +19,8 @@ def complete_and_check(config: Config) -> None:
     complete_algorithm(config.algorithm)
     check_bounds(config)
     _name_rewards(config)
+    _check_kind(config)
+    _check_behaviour(config)
     rollout, algorithm = config.rollout, config.algorithm
     if rollout.min_new_tokens > rollout.max_new_tokens:
         raise InputError(
@@ -23,7 +28,7 @@ def complete_and_check(config: Config) -> None:
         )
     if "" in rollout.stop:
         raise InputError("rollout.stop: an empty string would end every completion at once")
-    if rollout.group_size < 2 and algorithm.advantage != "gae" and ":" not in algorithm.advantage:
+    if rollout.group_size < 2 and algorithm.advantage not in ("gae", "supervised") and ":" not in algorithm.advantage:
         raise InputError(f"rollout.group_size: the advantage {algorithm.advantage} needs groups of 2 or more")
     if rollout.group_size < 2 and rollout.tie_retries:
         raise InputError("rollout.tie_retries: a group of one always ties; raise rollout.group_size")
@@ -38,24 +43,63 @@ def complete_and_check(config: Config) -> None:
         raise InputError("sync.interval: has no meaning with sync.offline, where rollout never takes new weights")
     if config.eval.group_size > 1 and config.eval.temperature == 0:
         raise InputError("eval.group_size: greedy completions are all the same; set eval.temperature above 0")
+    if (config.eval.beams or 1) > 1 and config.eval.temperature:
+        raise InputError("eval.beams: a search draws nothing at random; set eval.temperature to 0")
     if config.cluster.learner.workers > 1 and config.cluster.learner.gpus not in ("auto", 0):
         gpus = float(config.cluster.learner.gpus)
         if gpus <= 0.5:
             raise InputError(f"cluster.learner.gpus: two ranks cannot share a card, so ask for over 0.5, not {gpus}")
 
 
+def _check_kind(config: Config) -> None:
+    if config.is_world:
+        check_world(config.world)
+        if any(horizon < 1 for horizon in config.eval.horizons):
+            raise InputError(f"eval.horizons: each must be at least 1, not {config.eval.horizons}")
+        text = {key: getattr(config.rollout, key) for key in ("max_new_tokens", "min_new_tokens", "stop")}
+        _refuse_changes("rollout", RolloutConfig(**text), "is for text; a world model predicts world.horizon frames")
+    else:
+        frames = replace(config.eval, temperature=0.0, group_size=1, beams=None)
+        for key, section in (("world", config.world), ("eval", frames)):
+            _refuse_changes(key, section, "is for world models; set model.kind to world")
+
+
+def _check_behaviour(config: Config) -> None:
+    """Only sampling has probabilities of its own choices."""
+    algorithm, rollout = config.algorithm, config.rollout
+    if algorithm.supervised:
+        why = "has no meaning in supervised training, which generates nothing"
+        _refuse_changes("sync", config.sync, why)
+        _refuse_changes("rollout", RolloutConfig(proposer=rollout.proposer, tie_retries=rollout.tie_retries), why)
+    corrections = {"importance_cap": algorithm.importance_cap, "weight": algorithm.weight == "importance_sampling"}
+    for key, wanted in corrections.items():
+        if wanted and (rollout.searches or algorithm.supervised):
+            source = "given steps have" if algorithm.supervised else f"the proposer {rollout.proposer} has"
+            raise InputError(
+                f"algorithm.{key}: importance weights need the probability with which each step was drawn, "
+                f"and {source} none"
+            )
+
+
+def _refuse_changes(name: str, section: WorldConfig | RolloutConfig | EvalConfig | SyncConfig, why: str) -> None:
+    for (key, _, value), (_, _, default) in zip(leaves(section), leaves(type(section)()), strict=True):
+        if value != default:
+            raise InputError(f"{name}.{key}: {why}")
+
+
 def _name_rewards(config: Config) -> None:
-    if not config.rewards:
+    taken = _TAKEN_NAMES | (_TAKEN_IN_WORLDS if config.is_world else set())
+    if not config.rewards and not config.algorithm.supervised:
         raise InputError("rewards: name at least one, as in `rewards: [{fn: exact_match}]`")
     seen: set[str] = set()
     for index, reward in enumerate(config.rewards):
         if reward.name is None:
             # A malformed `fn` gets its own message when it is loaded.
             reward.name = re.sub(r"\W", "_", reward.fn.rpartition(":")[2]) or "reward"
-            if reward.name in _TAKEN_NAMES:
+            if reward.name in taken:
                 reward.name += "_fn"
         if not re.fullmatch(r"[\w.-]+", reward.name):
             raise InputError(f"rewards[{index}].name: {reward.name!r} may hold only letters, digits, _ . and -")
-        if reward.name in seen | _TAKEN_NAMES:
+        if reward.name in seen | taken:
             raise InputError(f"rewards[{index}].name: {reward.name!r} is taken in the metrics; set another name")
         seen.add(reward.name)

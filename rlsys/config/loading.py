@@ -17,7 +17,7 @@ from rlsys.config.schema import Config, RewardConfig
 from rlsys.errors import InputError
 from rlsys.examples import recipes
 from rlsys.files import read_text
-from rlsys.functions import file_of
+from rlsys.functions import file_of, is_function_spec
 
 _PRESET = "_preset"  # on a loaded algorithm section: the preset that filled it in
 
@@ -164,13 +164,23 @@ def _anchor_paths(config: Config, folder: Path, overridden: set[str]) -> None:
         file = file_of(spec)
         return spec if file is None else f"{path(key, file)}:{spec.rpartition(':')[2]}"
 
+    def model(key: str, name: str) -> str:
+        """What is not a folder may be a hub name."""
+        return path(key, name) if Path(path(key, name)).is_dir() or name.startswith((".", "~")) else name
+
     config.run.dir = path("run.dir", config.run.dir)
     config.data.train = path("data.train", config.data.train)
     if config.data.eval is not None:
         config.data.eval = path("data.eval", config.data.eval)
-    model = path("model.path", config.model.path)
-    if Path(model).is_dir() or config.model.path.startswith((".", "~")):
-        config.model.path = model
+    config.model.path = model("model.path", config.model.path)
+    world = config.world
+    world.vgg = model("world.vgg", world.vgg)
+    if world.instruction_encoder is not None:
+        world.instruction_encoder = model("world.instruction_encoder", world.instruction_encoder)
+    if world.codec is not None:
+        world.codec = (function if is_function_spec(world.codec) else path)("world.codec", world.codec)
+    if world.cache is not None:
+        world.cache = path("world.cache", world.cache)
     config.algorithm.advantage = function("algorithm.advantage", config.algorithm.advantage)
     config.algorithm.surrogate = function("algorithm.surrogate", config.algorithm.surrogate)
     for index, reward in enumerate(config.rewards):

@@ -7,6 +7,7 @@ from omegaconf import MISSING
 
 from rlsys.config.algorithm import AlgorithmConfig
 from rlsys.config.options import option
+from rlsys.config.world import WorldConfig
 from rlsys.schedule import Schedule
 
 Amount = int | float | Literal["auto"]
@@ -25,14 +26,16 @@ class RunConfig:
     )
     keep_checkpoints: int = option(2, "How many of the newest checkpoints are kept.", at_least=1, may_change=True)
     max_logged_samples: int = option(
-        256, "Most trajectories written to the sample logs for a step.", at_least=0, may_change=True
+        256, "Most rows written to each log of samples or searches for a step.", at_least=0, may_change=True
     )
+    print_every: int = option(1, "Steps between lines on the terminal.", at_least=1, may_change=True)
 
 
 @dataclass
 class ModelConfig:
     # A model is recognised by content, so its path may change.
     path: str = option(MISSING, "A hub name, or a folder with safetensors weights.", may_change=True)
+    kind: Literal["text", "world"] = option("text", "What the policy makes: text, or the next frames of a video.")
     precision: Literal["auto", "fp32", "bf16"] = option(
         "auto", "The compute type; `auto` is bf16 on a GPU that has it, else fp32. Master weights are always float32."
     )
@@ -53,8 +56,8 @@ class ModelConfig:
 @dataclass
 class DataConfig:
     # Data is recognised by content, so its paths may change.
-    train: str = option(MISSING, "A JSONL file of prompts.", may_change=True)
-    eval: str | None = option(None, "A JSONL file of held-out prompts.", may_change=True)
+    train: str = option(MISSING, "A JSONL file of prompts, or a manifest of episodes.", may_change=True)
+    eval: str | None = option(None, "The same, held out.", may_change=True)
     prompts_per_step: int = option(8, "Prompts in a batch.", at_least=1)
     shuffle: bool = option(True, "Take each pass over the prompts in a new order.")
     max_prompt_tokens: int = option(4096, "A longer prompt is refused, never cut.", at_least=1, may_change=True)
@@ -73,8 +76,10 @@ class RewardConfig:
 @dataclass
 class RolloutConfig:
     engine: Literal["auto", "torch"] = option("auto", "What runs the model; `auto` is torch.", may_change=True)
-    proposer: Literal["sample"] = option("sample", "How candidates are chosen.")
+    proposer: Literal["sample", "beam", "grouped_beam"] = option("sample", "How candidates are chosen.")
     group_size: int = option(8, "Trajectories for each prompt.", at_least=1)
+    beams: int = option(2, "Beams that a search keeps for each trajectory that it returns.", at_least=1)
+    diversity_penalty: float = option(0.1, "What `grouped_beam` charges for an earlier group's choice.", at_least=0)
     max_new_tokens: int = option(256, "A completion is truncated at this length.", at_least=1)
     min_new_tokens: int = option(0, "Tokens that come before an end token or a stop string may end it.", at_least=0)
     temperature: float = option(1.0, "Divides the logits, in sampler, reference and learner alike.", above=0)
@@ -86,11 +91,23 @@ class RolloutConfig:
         256, "Most sequences that a worker decodes at once; a group is never split.", at_least=1, may_change=True
     )
 
+    @property
+    def searches(self) -> bool:
+        return self.proposer != "sample"
+
 
 @dataclass
 class EvalConfig:
-    temperature: float = option(0.0, "0 is greedy. Above 0, `rollout.top_p` and `top_k` apply too.", at_least=0)
+    temperature: float = option(0.0, "0 takes the best. Above 0, `rollout.top_p` and `top_k` apply too.", at_least=0)
     group_size: int = option(1, "Completions for each held-out prompt.", at_least=1)
+    beams: int | None = option(None, "At temperature 0. null: 1 for text, 4 a frame for a world model.", at_least=1)
+    horizons: list[int] = option(list, "World models: predict the longest of these, and measure at each.")
+    lpips: bool = option(False, "World models: measure LPIPS too.", may_change=True)
+    object_threshold: float = option(
+        0.25, "World models: a pixel this far from the background is an object's.", above=0, below=1
+    )
+    gifs: int = option(4, "World models: how many episodes are drawn.", at_least=0, may_change=True)
+    controls: bool = option(True, "World models: `rlsys eval` scores the three controls too.", may_change=True)
 
 
 @dataclass
@@ -114,10 +131,6 @@ class SyncConfig:
     interval: int = option(1, "Rollout takes new weights every this many steps.", at_least=1)
     offset: int = option(0, "Steps by which rollout runs ahead. From 1 on, it overlaps the learner.", at_least=0)
     offline: bool = option(False, "Generate every batch with the starting weights.")
-
-    @property
-    def schedule(self) -> Schedule:
-        return Schedule(self.interval, self.offset, self.offline)
 
 
 @dataclass
@@ -152,6 +165,7 @@ class Config:
 
     run: RunConfig = field(default_factory=RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
+    world: WorldConfig = field(default_factory=WorldConfig)
     data: DataConfig = field(default_factory=DataConfig)
     rewards: list[RewardConfig] = field(default_factory=list)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
@@ -160,3 +174,21 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     sync: SyncConfig = field(default_factory=SyncConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+
+    @property
+    def is_world(self) -> bool:
+        return self.model.kind == "world"
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.sync.interval, self.sync.offset, self.sync.offline, self.algorithm.supervised)
+
+    @property
+    def eval_beams(self) -> int:
+        return 1 if self.eval.temperature else self.eval.beams or (4 if self.is_world else 1)
+
+    def sequences(self, *, evaluation: bool) -> int:
+        """How many are decoded for one prompt."""
+        if evaluation:
+            return self.eval.group_size * self.eval_beams
+        return self.rollout.group_size * (self.rollout.beams if self.rollout.searches else 1)

@@ -4,12 +4,15 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlsys.config import Config
+from rlsys.config.world import SAVED_FILE
+from rlsys.data.dataset import Dataset
 from rlsys.data.jsonl import read_rows
 from rlsys.errors import InputError
 from rlsys.policies.tokenizer import Tokenizer
@@ -17,6 +20,17 @@ from rlsys.trajectory import Messages, Prompt
 
 # The arguments that rewards get from us.
 _RESERVED = ("prompts", "completions", "completion_ids")
+
+
+def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
+    if (folder / SAVED_FILE).exists():
+        raise InputError(f"model.kind: {config.model.path} is a world model, so set this to world")
+    tokenizer = Tokenizer(folder, now)
+    splits = {f"data.{split}": load_prompts(split, config, tokenizer) for split in ("train", "eval")}
+    train, held_out = splits.values()
+    fingerprints = {key: prompts_fingerprint(prompts) for key, prompts in splits.items()}
+    fingerprints["the tokenised data"] = tokens_fingerprint(train + held_out, tokenizer)
+    return Dataset(config, train, held_out, fingerprints)
 
 
 def load_prompts(split: str, config: Config, tokenizer: Tokenizer) -> list[Prompt]:
@@ -35,9 +49,12 @@ def load_prompts(split: str, config: Config, tokenizer: Tokenizer) -> list[Promp
     for number, (where, row) in enumerate(rows, 1):
         try:
             content = _content(row)
-            tokens = _tokens(content, config, tokenizer)
+            # A held-out row needs no completion; those that have one give `eval/loss`.
+            given = config.algorithm.supervised and (split == "train" or row.get("completion") is not None)
+            target = _target(row, content, config, tokenizer) if given else None
+            tokens = _tokens(content, target, config, tokenizer, generated=split == "eval" or not given)
             columns = {column: row.get(column) for column in blank}
-            prompts.append(Prompt(_id(row, number), tokens, content, columns))
+            prompts.append(Prompt(_id(row, number), tokens, content, columns, target=target))
         except ValueError as error:
             raise InputError(f"data.{split}: {where}: {error}") from None
     return prompts
@@ -87,18 +104,33 @@ def _content(row: dict[str, Any]) -> str | Messages:
     return content
 
 
-def _tokens(content: str | Messages, config: Config, tokenizer: Tokenizer) -> np.ndarray:
+def _target(row: dict[str, Any], content: str | Messages, config: Config, tokenizer: Tokenizer) -> np.ndarray:
+    completion = row.get("completion")
+    if isinstance(completion, list) and len(completion) == 1 and isinstance(completion[0], dict):
+        completion = completion[0].get("content") if completion[0].get("role") == "assistant" else completion
+    if not isinstance(completion, str):
+        found = f"not {json.dumps(completion)[:80]}" if "completion" in row else "and this row has none"
+        raise ValueError(f"supervised training needs a 'completion', as text or one assistant message, {found}")
+    return np.array(tokenizer.encode_completion(content, completion, config.data.chat_template_args), np.int32)
+
+
+def _tokens(
+    content: str | Messages, target: np.ndarray | None, config: Config, tokenizer: Tokenizer, *, generated: bool
+) -> np.ndarray:
     tokens = np.array(tokenizer.encode(content, config.data.chat_template_args), np.int32)
-    size, new = len(tokens), config.rollout.max_new_tokens
+    size = len(tokens)
     if not size:
         raise ValueError("the prompt has no tokens")
     if size > config.data.max_prompt_tokens:
         raise ValueError(f"the prompt has {size} tokens, over data.max_prompt_tokens ({config.data.max_prompt_tokens})")
-    if tokenizer.context_length is not None and size + new > tokenizer.context_length:
-        raise ValueError(
-            f"the prompt's {size} tokens and rollout.max_new_tokens ({new}) are over the model's "
-            f"{tokenizer.context_length} positions"
-        )
-    if tokens.max() >= tokenizer.classes:
-        raise ValueError(f"the prompt has token {tokens.max()}, but the model embeds only {tokenizer.classes}")
+    following = {"rollout.max_new_tokens": config.rollout.max_new_tokens} if generated else {}
+    for name, new in (following | ({} if target is None else {"its completion": len(target)})).items():
+        if tokenizer.context_length is not None and size + new > tokenizer.context_length:
+            raise ValueError(
+                f"the prompt's {size} tokens and {name} ({new}) are over the model's "
+                f"{tokenizer.context_length} positions"
+            )
+    for name, ids in (("prompt", tokens), ("completion", target)):
+        if ids is not None and ids.max() >= tokenizer.classes:
+            raise ValueError(f"the {name} has token {ids.max()}, but the model embeds only {tokenizer.classes}")
     return tokens

@@ -19,10 +19,12 @@ from rlsys.seeding import Stream, stream_seed
 class Algorithm:
     def __init__(self, config: Config) -> None:
         self.config = settings = config.algorithm
-        self._seed, self._max_steps = config.run.seed, config.rollout.max_new_tokens
+        self._seed, self._max_steps = config.run.seed, None if config.is_world else config.rollout.max_new_tokens
         self._group_size = config.rollout.group_size
         self.has_critic = settings.advantage == "gae"
-        self._group_advantage = None if self.has_critic else _function(settings, "advantage", arguments=1)
+        self._group_advantage: Callable[[Tensor], Tensor] | None = torch.ones_like if settings.supervised else None
+        if not (self.has_critic or settings.supervised):
+            self._group_advantage = _function(settings, "advantage", arguments=1)
         self._surrogate = _function(settings, "surrogate", arguments=3)
         self.objective = objectives.Objective(
             self._surrogate,
@@ -59,7 +61,8 @@ class Algorithm:
     def step_weights(self, counts: Sequence[int]) -> list[float]:
         if not counts:
             return []
-        return objectives.step_weights(torch.tensor(counts), self.config.reduction, max_steps=self._max_steps).tolist()
+        most = self._max_steps or max(counts)  # all videos are equally long
+        return objectives.step_weights(torch.tensor(counts), self.config.reduction, max_steps=most).tolist()
 
     def rehearse(self) -> None:
         """Tries users' functions on a made-up group, so that a fault in one shows before a model loads."""

@@ -44,10 +44,6 @@ class LearnerModule(nn.Module):
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
 
-    def head_parameters(self) -> list[Tensor]:
-        """Those that `forward` reads without calling the module that owns them."""
-        return [part for head in self.policy.heads().values() for part in (head.weight, head.bias) if part is not None]
-
     def set_reference_heads(self, heads: dict[str, dict[str, Any]]) -> None:
         for kind, given in heads.items():
             tensors: dict[str, Any] = {

@@ -1,6 +1,5 @@
 """The tensor files of a checkpoint, and exporting a model from them. They hold whole tensors, so any topology loads."""
 
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -8,19 +7,16 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import GenerationConfig
 
 from rlsys.arrays import to_array, to_tensor
+from rlsys.config import Config
 from rlsys.errors import InputError
 from rlsys.files import atomic_folder
 from rlsys.model_files import locate_model
-from rlsys.policies.loading import load_model
-from rlsys.policies.policy import Policy
-from rlsys.policies.tokenizer import Tokenizer
+from rlsys.policies.loading import read_policy
 from rlsys.policies.weights import Bucket, load_buckets
 
 POLICY = "policy."  # starts the names of the policy's parameters, as against the critic's
-_GENERATION = "generation_config.json"
 
 
 def write_part(folder: Path, name: str, index: int, tensors: Mapping[str, Tensor]) -> None:
@@ -55,16 +51,9 @@ def read_version(checkpoint: Path, version: int) -> Iterator[Bucket]:
         yield {name: to_array(tensor) for name, tensor in read_part(file).items()}
 
 
-def export_model(model_path: str, checkpoint: Path, destination: Path) -> None:
+def export_model(config: Config, checkpoint: Path, destination: Path) -> None:
     """Writes a folder for `from_pretrained`. In float32, because bf16 would round small updates away."""
-    source = locate_model(model_path)
-    policy = Policy(load_model(source, torch.float32))
+    policy = read_policy(config, torch.float32)
     load_buckets(policy, policy_buckets(checkpoint))
-    # transformers loads generation settings that it refuses to save, so the source's file is copied as it is.
-    policy.model.generation_config = GenerationConfig()
     with atomic_folder(destination) as folder:
-        policy.model.save_pretrained(folder)
-        (folder / _GENERATION).unlink(missing_ok=True)
-        if (source / _GENERATION).is_file():
-            shutil.copyfile(source / _GENERATION, folder / _GENERATION)
-        Tokenizer(source).save(folder)
+        policy.save(folder, locate_model(config.model.path))

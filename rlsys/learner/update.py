@@ -79,6 +79,11 @@ class Update:
         """For each example, over its steps."""
         return self._by_trajectory({kind: targets.advantages for kind, targets in self._targets.items()}).tolist()
 
+    def logprob_totals(self) -> tuple[float, int]:
+        """The sum of the steps' current log-probabilities, and their number."""
+        per_step = torch.cat([logprobs.mean(-1) for logprobs in self._score()[0].values()])
+        return float(per_step.double().sum()), len(per_step)
+
     def _lesson(self, kind: str, rows: Tensor) -> Lesson:
         reference = self._references[kind][rows.cpu()].to(rows.device) if kind in self._references else None
         targets = self._targets[kind].select(rows)

@@ -19,8 +19,7 @@ from rlsys.learner.storage import POLICY, part_files, read_part, write_part, wri
 from rlsys.learner.update import Update
 from rlsys.model_files import locate_model, parameter_counts
 from rlsys.objectives import Statistics
-from rlsys.policies.loading import load_model, load_policy
-from rlsys.policies.policy import Policy
+from rlsys.policies.loading import load_policy, read_policy
 from rlsys.policies.weights import Bucket, plan_buckets
 from rlsys.trajectory import Group, ReferenceScores
 
@@ -40,21 +39,21 @@ class Counters:
 class LearnerWorker:
     def __init__(self, config: Config, rendezvous: Rendezvous) -> None:
         self._config, self._algorithm = config, Algorithm(config)
-        self.policy = load_policy(config.model)
+        self.policy = load_policy(config)
         if config.model.activation_checkpointing:
             self.policy.checkpoint_activations()
         join_ranks(rendezvous, self.policy.device)
         self.module = LearnerModule(self.policy, config, self._algorithm.objective, critic=self._algorithm.has_critic)
         stage = config.cluster.learner.zero_stage
-        self.engine = ZeroEngine(self.module, self.module.head_parameters(), config.optimizer, stage)
+        self.engine = ZeroEngine(self.module, self.policy.head_parameters(), config.optimizer, stage)
         self._counters = Counters()
         shapes, size = self.engine.shapes, self.engine.dtype.itemsize
         self.buckets = plan_buckets({name: s.numel() * size for name, s in shapes.items() if name.startswith(POLICY)})
         self._parts = plan_buckets({name: shape.numel() * 4 for name, shape in shapes.items()})
         source = locate_model(config.model.path)
-        if self.engine.dtype != torch.float32 and parameter_counts(source).keys() != {"BF16"}:
+        if self.engine.dtype != torch.float32 and (config.is_world or parameter_counts(source).keys() != {"BF16"}):
             # The master weights must start from the stored ones, not from their rounding to bf16.
-            for name, weight in Policy(load_model(source, torch.float32)).named_parameters():
+            for name, weight in read_policy(config, torch.float32).named_parameters():
                 self.engine.write(POLICY + name, "weights", weight)
         self._idle_step()
 
@@ -84,7 +83,16 @@ class LearnerWorker:
             own = [pair for u in updates for pair in zip(u.examples, u.mean_advantages(), strict=True)]
             for part in self.engine.gather({(e.slot, e.member): advantage for e, advantage in own}):
                 advantages |= part
-        return _metrics(summaries, norms, len(updates)) | {"lr": lr}, advantages
+        metrics = _metrics(summaries, norms, len(updates)) | {"lr": lr}
+        if algorithm.config.supervised:
+            del metrics["policy/logprob_gap"]  # there is no sampler
+        return metrics, advantages
+
+    def loss(self, groups: Sequence[Group]) -> float:
+        """The mean of -log p over all their steps. It trains nothing."""
+        examples = [Example(slot, 0, t, 0.0, 1.0, 0.0) for slot, group in enumerate(groups) for t in group.trajectories]
+        sums, counts = zip(*self.engine.gather(self._update(examples, None).logprob_totals()), strict=True)
+        return -sum(sums) / sum(counts)
 
     def weights(self, index: int) -> Bucket | None:
         """One of `buckets`, from rank 0."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 IMPLEMENTATION = "rlsys"
@@ -28,6 +29,14 @@ class LayerRule:
     def scores(self, query: Tensor, key: Tensor) -> Tensor:
         scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32)) * self.scale
         return scores if self.softcap is None else (scores / self.softcap).tanh() * self.softcap
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """Each is [batch, heads, tokens, size]. `mask` is true where a key is seen, or else is added to the scores."""
+        if self.softcap is None:
+            return scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=self.scale)
+        scores = self.scores(query, key)
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        return scores.softmax(-1).to(value.dtype) @ value
 
 
 class Pattern(Protocol):

@@ -6,29 +6,33 @@ from typing import Any
 import torch
 import transformers
 
-from rlsys.config.schema import ModelConfig
+from rlsys.arrays import local_device
+from rlsys.config import Config
 from rlsys.errors import InputError
 from rlsys.model_files import locate_model
 from rlsys.policies.policy import Policy
 from rlsys.policies.probes import check_head, share_prefixes
+from rlsys.policies.world import WorldPolicy
 
 
-def local_device() -> torch.device:
-    """Ray shows a worker only the card that it was given."""
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-
-
-def load_policy(config: ModelConfig) -> Policy:
-    device = local_device()
+def load_policy(config: Config) -> Policy:
+    device, model = local_device(), config.model
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    bf16 = config.precision == "bf16" or (config.precision == "auto" and native)
-    policy = Policy(load_model(locate_model(config.path), torch.bfloat16 if bf16 else torch.float32).to(device))
+    bf16 = model.precision == "bf16" or (model.precision == "auto" and native)
+    policy = read_policy(config, torch.bfloat16 if bf16 else torch.float32).to(device)
     check_head(policy)
-    policy.separate_because = share_prefixes(policy) if config.share_prefixes else "model.share_prefixes is false"
+    policy.separate_because = share_prefixes(policy) if model.share_prefixes else "model.share_prefixes is false"
     return policy
 
 
-def load_model(folder: Path, dtype: torch.dtype) -> Any:
+def read_policy(config: Config, dtype: torch.dtype) -> Policy:
+    """As it is stored: on the CPU, and unchecked."""
+    folder = locate_model(config.model.path)
+    model = _load_model(folder, dtype)
+    return WorldPolicy(model, config.world, folder) if config.is_world else Policy(model)
+
+
+def _load_model(folder: Path, dtype: torch.dtype) -> Any:
     transformers.utils.logging.disable_progress_bar()
     try:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(

@@ -63,7 +63,8 @@ class PackedBatch:
             taken[owner] += len(every)
         self.tables = {kind: self._table(columns[kind], factors[kind]) for kind in factors}
 
-        sets = split_by_budget([segment.tokens for segment in self._segments], budget, share=share)
+        tokens, told = [s.tokens for s in self._segments], [s.instruction for s in self._segments]
+        sets = split_by_budget(tokens, budget, share=share, instructions=told)
         self.micro_batches = [self._micro_batch(members) for members in sets]
 
     def filler(self) -> MicroBatch:
@@ -72,7 +73,8 @@ class PackedBatch:
 
     def _micro_batch(self, members: list[int]) -> MicroBatch:
         sequences = [self._segments[member].tokens for member in members] or [np.zeros(1, np.int64)]
-        tree = PrefixTree.build(sequences, share=self._share)
+        told = [self._segments[member].instruction for member in members]
+        tree = PrefixTree.build(sequences, share=self._share, instructions=told)
         rows, nodes = {}, {}
         for kind in self._kinds:
             having = [(at, member) for at, member in enumerate(members) if kind in self._rows[member]]

@@ -1,26 +1,35 @@
 """A policy: a stock Hugging Face backbone, with a head for each kind of step."""
 
+import shutil
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlsys.errors import InputError
 from rlsys.policies.attention import Pattern
 from rlsys.policies.head import Head
 from rlsys.policies.packing import PackedBatch
+from rlsys.policies.tokenizer import Tokenizer
 from rlsys.policies.tree import PrefixTree
 from rlsys.policies.tree_attention import TreeAttention
 from rlsys.trajectory import TEXT, Trajectory
 
+_GENERATION = "generation_config.json"
+
 
 class Policy(nn.Module):
-    """Make one with `load_policy`, which proves that the head and the prefix tree give the model's own numbers."""
+    """A text policy; other kinds extend it.
+
+    Make one with `load_policy`, which proves that the head and the prefix tree give the model's own numbers.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -39,10 +48,18 @@ class Policy(nn.Module):
         return self.separate_because is None
 
     def heads(self, temperature: float = 1.0) -> dict[str, Head]:
+        return {TEXT: self.token_head(temperature)}
+
+    def token_head(self, temperature: float = 1.0) -> Head:
+        """The model's own head, over its whole vocabulary."""
         config, projection = self.model.config.get_text_config(), self.model.get_output_embeddings()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         softcap = getattr(config, "final_logit_softcapping", None)
-        return {TEXT: Head(projection.weight, projection.bias, 1, scale, softcap, temperature)}
+        return Head(projection.weight, projection.bias, 1, scale, softcap, temperature)
+
+    def head_parameters(self) -> list[Tensor]:
+        """Those that `heads` reads without calling the module that owns them."""
+        return list(self.model.get_output_embeddings().parameters())
 
     def pack(self, trajectories: Sequence[Trajectory], budget: int) -> PackedBatch:
         return PackedBatch(trajectories, self.factors, budget, share=self.shares_prefixes, device=self.device)
@@ -50,30 +67,53 @@ class Policy(nn.Module):
     def forward(self, tree: PrefixTree) -> Tensor:
         """The last hidden state of every node, [nodes, width]."""
         if self.shares_prefixes:
-            return self.run(self.tensor(tree.tokens), self.tensor(tree.positions), TreeAttention(tree, self.device))
+            pattern = TreeAttention(tree, self.device)
+            return self.run(self.tensor(tree.tokens), self.tensor(tree.positions), pattern, tree.instructions)
         # Padding on the right needs no mask, as nothing attends forwards.
         longest = max(map(len, tree.paths))
         tokens, places = np.zeros((len(tree.paths), longest), np.int64), np.empty(len(tree), np.int64)
         for row, path in enumerate(tree.paths):
             tokens[row, : len(path)] = tree.tokens[path]
             places[path] = row * longest + np.arange(len(path))
-        output = self.model.base_model(input_ids=self.tensor(tokens), use_cache=False)
+        told = tree.instructions[[path[0] for path in tree.paths]].repeat(longest)
+        output = self.backbone(told, input_ids=self.tensor(tokens), use_cache=False)
         return output.last_hidden_state.flatten(0, 1)[self.tensor(places)]
 
-    def run(self, tokens: Tensor, positions: Tensor, pattern: Pattern) -> Tensor:
+    def run(
+        self, tokens: Tensor, positions: Tensor, pattern: Pattern, instructions: np.ndarray | None = None
+    ) -> Tensor:
         """One packed pass, [tokens] to [tokens, width], in which `pattern` says what attends to what."""
-        output = self.model.base_model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, pattern=pattern
+        output = self.backbone(
+            instructions, input_ids=tokens[None], position_ids=positions[None], use_cache=False, pattern=pattern
         )
         return output.last_hidden_state[0]
+
+    def backbone(self, instructions: np.ndarray | None, **inputs: Any) -> Any:
+        """Calls the model without its head. `instructions` has one for each token, row by row; text has none."""
+        return self.model.base_model(**inputs)
+
+    def layers(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def save(self, folder: Path, source: Path) -> None:
+        """Writes a folder for `from_pretrained`, with all else that the model needs from its `source` folder."""
+        # transformers loads generation settings that it refuses to save, so the source's file is copied as it is.
+        self.model.generation_config = GenerationConfig()
+        self.model.save_pretrained(folder)
+        (folder / _GENERATION).unlink(missing_ok=True)
+        if (source / _GENERATION).is_file():
+            shutil.copyfile(source / _GENERATION, folder / _GENERATION)
+        self._save_companions(folder, source)
+
+    def _save_companions(self, folder: Path, source: Path) -> None:
+        Tokenizer(source).save(folder)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self.device)
 
     def checkpoint_activations(self) -> None:
         """transformers' own switch works only in training mode, which would turn dropout on."""
-        layers = [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
-        if not layers:
+        if not (layers := self.layers()):
             raise InputError(f"model.activation_checkpointing: {type(self.model).__name__} does not support it")
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

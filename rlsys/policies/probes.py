@@ -11,7 +11,6 @@ from rlsys.policies.attention import IMPLEMENTATION, LayerRule, UnsupportedAtten
 from rlsys.policies.policy import Policy
 from rlsys.policies.tree import PrefixTree
 from rlsys.policies.tree_attention import TreeAttention
-from rlsys.trajectory import TEXT
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _SEQUENCES = np.array([[5, 9, 3, 7, 4, 8], [5, 9, 3, 8, 6, 4], [6, 3, 4, 9, 7, 5]])
@@ -36,7 +35,7 @@ def check_head(policy: Policy) -> None:
     if not (
         seen
         and _agree(hidden, seen["input"], model.dtype)
-        and _agree(policy.heads()[TEXT].finish(seen["output"][0])[:, 0], own, model.dtype)
+        and _agree(policy.token_head().finish(seen["output"][0])[:, 0], own, model.dtype)
     ):
         raise InputError(f"model.path: {name} changes its logits in a way that rlsys does not know")
 

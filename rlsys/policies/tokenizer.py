@@ -9,29 +9,29 @@ from typing import Any
 import transformers
 
 from rlsys.errors import InputError
+from rlsys.policies.model_config import context_length, read_config
 from rlsys.trajectory import Messages
+
+_MARK = "the-reply"
 
 
 class Tokenizer:
     def __init__(self, folder: Path, now: datetime | None = None) -> None:
         """`now` is the time that chat templates are told; some write the date into every prompt."""
         self._clock = {} if now is None else {"strftime_now": now.strftime}
+        config = read_config(folder)
         try:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self._inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             generation = folder / "generation_config.json"
             generation_ends = json.loads(generation.read_bytes()).get("eos_token_id") if generation.is_file() else None
         except Exception as error:
             cause = str(error).partition("\n")[0]
-            raise InputError(f"model.path: cannot read the config and tokenizer in {folder}: {cause}") from error
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise InputError(f"model.path: {folder} holds a {config.model_type} model, not a causal language model")
+            raise InputError(f"model.path: cannot read the tokenizer in {folder}: {cause}") from error
         # Without its files, transformers makes a tokenizer that knows only the special tokens.
         if len(self._inner) <= len(self._inner.all_special_ids):
             raise InputError(f"model.path: {folder} has no tokenizer files")
-        config = config.get_text_config()
         self.classes: int = config.vocab_size
-        self.context_length = _context_length(config)
+        self.context_length = context_length(config)
         ends = (self._inner.eos_token_id, generation_ends, getattr(config, "eos_token_id", None))
         ids = {end for given in ends for end in (given if isinstance(given, list) else [given])}
         self.end_ids: list[int] = sorted(end for end in ids if end is not None and end < self.classes)
@@ -47,22 +47,28 @@ class Tokenizer:
             raise ValueError("the prompt is a list of messages, but the model has no chat template")
         prefilled = content[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled, **template_args}
+        return self._inner.encode(self._render(content, options), add_special_tokens=False)
+
+    def encode_completion(self, prompt: str | Messages, text: str, template_args: Mapping[str, Any]) -> list[int]:
+        """The tokens that a policy would choose, the end token included. Raises ValueError with the cause."""
+        ids, ends = self._inner.encode(text, add_special_tokens=False), [self._inner.eos_token_id, *self.end_ids]
+        if not isinstance(prompt, str):
+            # Some chat models end a turn with another token than their tokenizer's own.
+            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
+            after = self._render(turns, template_args).rpartition(_MARK)[2]
+            ends = self._inner.encode(after, add_special_tokens=False) + ends
+        if not (ends := [end for end in ends if end in self.end_ids]):
+            raise ValueError("the model has no end token to close the completion with")
+        return ids if ids and ids[-1] in self.end_ids else [*ids, ends[0]]
+
+    def _render(self, messages: Messages, options: Mapping[str, Any]) -> str:
         try:
-            text = self._inner.apply_chat_template(content, tokenize=False, **self._clock | options)
+            return self._inner.apply_chat_template(messages, tokenize=False, **{**self._clock, **options})
         except Exception as error:
             raise ValueError(f"the chat template failed with {type(error).__name__}: {error}") from error
-        return self._inner.encode(text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return self._inner.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)
-
-
-def _context_length(config: Any) -> int | None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this length its frequencies switch for a whole pass, so a score would depend on its neighbours.
-        return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-    return getattr(config, "max_position_embeddings", None)

@@ -2,8 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
+
+from rlsys.trajectory import Instruction
+
+Instructions = Sequence[Instruction | None]
 
 
 @dataclass(frozen=True)
@@ -14,36 +19,44 @@ class PrefixTree:
     positions: np.ndarray  # [nodes], the depth
     ends: np.ndarray  # [nodes], one past the last descendant
     paths: tuple[np.ndarray, ...]  # for each sequence, the node of each of its positions
+    instructions: np.ndarray  # [nodes] of objects: an Instruction or None
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @classmethod
-    def build(cls, sequences: Sequence[np.ndarray], *, share: bool = True) -> "PrefixTree":
+    def build(
+        cls, sequences: Sequence[np.ndarray], *, share: bool = True, instructions: Instructions = ()
+    ) -> "PrefixTree":
         """Without `share`, every sequence is a tree of its own."""
         paths: dict[int, np.ndarray] = {}
         path, size = np.empty(0, np.int64), 0
-        for index, common in _in_order(sequences):
+        for index, common in _in_order(sequences, instructions):
             common = common if share else 0
             added = len(sequences[index]) - common
             path = paths[index] = np.concatenate([path[:common], np.arange(size, size + added)])
             size += added
         tokens, positions, ends = (np.zeros(size, np.int64) for _ in range(3))
+        told = np.full(size, None)
         for index, path in paths.items():
+            if instructions:
+                told[path] = instructions[index]
             tokens[path] = sequences[index]
             positions[path] = np.arange(len(path))
             ends[path] = np.maximum(ends[path], path[-1] + 1)
-        return cls(tokens, positions, ends, tuple(paths[index] for index in range(len(sequences))))
+        return cls(tokens, positions, ends, tuple(paths[index] for index in range(len(sequences))), told)
 
 
-def split_by_budget(sequences: Sequence[np.ndarray], budget: int, *, share: bool = True) -> list[list[int]]:
+def split_by_budget(
+    sequences: Sequence[np.ndarray], budget: int, *, share: bool = True, instructions: Instructions = ()
+) -> list[list[int]]:
     """Cuts sequences into sets whose forward pass has at most `budget` tokens; each set repeats the prefix it needs.
 
     A sequence that is longer than the budget goes alone. Without `share`, a pass is padded to its longest sequence.
     """
     sets: list[list[int]] = []
     size = longest = 0
-    for index, common in _in_order(sequences):
+    for index, common in _in_order(sequences, instructions):
         length = len(sequences[index])
         longest = max(longest, length)
         grown = size + length - common if share or not sets else (len(sets[-1]) + 1) * longest
@@ -56,14 +69,15 @@ def split_by_budget(sequences: Sequence[np.ndarray], budget: int, *, share: bool
     return sets
 
 
-def _in_order(sequences: Sequence[np.ndarray]) -> list[tuple[int, int]]:
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    differ = np.flatnonzero(one[:length] != other[:length])
+    return int(differ[0]) if len(differ) else length
+
+
+def _in_order(sequences: Sequence[np.ndarray], instructions: Instructions) -> list[tuple[int, int]]:
     """Depth-first order: each index, with the length of the prefix that it shares with the one before."""
-    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i8").tobytes())
-    result, previous = [], np.empty(0, np.int64)
-    for index in order:
-        sequence = sequences[index]
-        length = min(len(previous), len(sequence))
-        differ = np.flatnonzero(previous[:length] != sequence[:length])
-        result.append((index, int(differ[0]) if len(differ) else length))
-        previous = sequence
-    return result
+    texts = [told.text if told else "" for told in instructions] or [""] * len(sequences)
+    order = sorted(range(len(sequences)), key=lambda index: (texts[index], sequences[index].astype(">i8").tobytes()))
+    shared = (common_length(sequences[a], sequences[b]) if texts[a] == texts[b] else 0 for a, b in pairwise(order))
+    return list(zip(order, [0, *shared], strict=False))

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from rlsys.policies.attention import LayerRule
 from rlsys.policies.tree import PrefixTree
@@ -26,8 +25,10 @@ class Block:
 
 
 class TreeAttention:
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+    def __init__(self, tree: PrefixTree, device: torch.device, nodes: np.ndarray | None = None) -> None:
+        """With `nodes` (rising), only those have queries. Keys and values are always those of the whole tree."""
         self._tree = tree
+        self._nodes = np.arange(len(tree)) if nodes is None else nodes
         self._device = device
         self._blocks: dict[int | None, list[Block]] = {}
 
@@ -36,14 +37,14 @@ class TreeAttention:
 
     def blocks(self, window: int | None) -> list[Block]:
         if window not in self._blocks:
-            size, nodes = _BLOCK[self._device.type], len(self._tree)
+            size, nodes = _BLOCK[self._device.type], len(self._nodes)
             self._blocks[window] = [self._block(at, min(at + size, nodes), window) for at in range(0, nodes, size)]
         return self._blocks[window]
 
     def _block(self, start: int, stop: int, window: int | None) -> Block:
         ends, positions = self._tree.ends, self._tree.positions
-        keys = np.flatnonzero(ends[:stop] > start)
-        queries = np.arange(start, stop)[:, None]
+        queries = self._nodes[start:stop, None]
+        keys = np.flatnonzero(ends[: queries[-1, 0] + 1] > queries[0, 0])
         visible = (keys <= queries) & (queries < ends[keys])
         if window is not None:
             visible &= positions[queries] - positions[keys] < window
@@ -88,8 +89,4 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rule: La
     # The query heads that share a key head become the head axis, over which the keys are views.
     query = query.unflatten(0, (len(key), -1))
     key, value = (part[:, None].expand(-1, query.shape[1], -1, -1) for part in (key, value))
-    if rule.softcap is None:
-        output = scaled_dot_product_attention(query, key, value, attn_mask=visible, scale=rule.scale)
-    else:
-        output = rule.scores(query, key).masked_fill(~visible, -torch.inf).softmax(-1).to(value.dtype) @ value
-    return output.flatten(0, 1).transpose(0, 1)
+    return rule.attend(query, key, value, visible).flatten(0, 1).transpose(0, 1)

@@ -9,6 +9,8 @@ from rlsys.outcomes import Batch, ScoredGroup
 
 def batch_metrics(batch: Batch, step: int) -> dict[str, Any]:
     groups = batch.groups
+    if not groups[0].scores:
+        return {}  # a supervised batch
     rewards = [reward for group in groups for reward in group.rewards]
     scored = [reward for reward in rewards if reward is not None]
     return {
@@ -18,14 +20,27 @@ def batch_metrics(batch: Batch, step: int) -> dict[str, Any]:
         "reward/unscored": len(rewards) - len(scored),
         "reward/tied_groups": fmean(group.tied for group in groups),
         **_lengths("rollout", groups),
+        "rollout/distinct": fmean(group.diagnostics["unique_trajectories"] for group in groups),
+        "rollout/collapsed_groups": fmean(group.diagnostics["unique_trajectories"] == 1 for group in groups),
+        "rollout/difference": fmean(group.diagnostics["mean_pairwise_token_difference_fraction"] for group in groups),
         "rollout/replaced_groups": batch.replaced,
         "policy/staleness": step - 1 - batch.version,
     }
 
 
-def eval_metrics(groups: Sequence[ScoredGroup]) -> dict[str, Any]:
+def eval_metrics(groups: Sequence[ScoredGroup], prefix: str = "eval") -> dict[str, Any]:
     reward = _mean(reward for group in groups for reward in group.rewards)
-    return {"eval/reward": reward, **_by_reward("eval", groups), **_lengths("eval", groups)}
+    measures = {f"{prefix}/{name}": fmean(group.measures[name] for group in groups) for name in groups[0].measures}
+    return {f"{prefix}/reward": reward, **_by_reward(prefix, groups), **(measures or _lengths(prefix, groups))}
+
+
+def control_metrics(controls: Mapping[str, Sequence[ScoredGroup]]) -> dict[str, Any]:
+    return {key: value for name in controls for key, value in eval_metrics(controls[name], f"control/{name}").items()}
+
+
+def search_rows(batch: Batch, step: int) -> Iterator[dict[str, Any]]:
+    searched = (group for group in batch.groups if "search_scores" in group.diagnostics)
+    return ({"step": step, "prompt_id": group.prompt.id, **group.diagnostics} for group in searched)
 
 
 def sample_rows(batch: Batch, step: int, advantages: Mapping[tuple[int, int], float]) -> Iterator[dict[str, Any]]:

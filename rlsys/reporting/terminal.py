@@ -18,7 +18,9 @@ _SAMPLES = 5
 
 
 class Terminal:
-    def __init__(self) -> None:
+    def __init__(self, *, searches: bool = False) -> None:
+        """With `searches`, it warns of groups that collapse."""
+        self._searches = searches
         self._console = Console(markup=False, highlight=False, emoji=False)
         self._progress: Progress | None = None
 
@@ -49,15 +51,22 @@ class Terminal:
         finally:
             self._progress.stop()
 
-    def step(self, row: Mapping[str, Any]) -> None:
+    def step(self, row: Mapping[str, Any], *, brief: bool = False) -> None:
+        """`brief` leaves out the step's own line, but no warning and no evaluation."""
         start = f"step {row['step']:>4}  "
-        if row["step"]:
-            shown = "  ".join(f"{label} {_number(row[key]):<9}" for key, label in _SHOWN.items())
+        if row["step"] and not brief:
+            shown = "  ".join(f"{label} {_number(row[key]):<9}" for key, label in _SHOWN.items() if key in row)
             self.say(f"{start}{shown}  {row['time/step']:.1f} s")
-            if row["skipped_updates"]:
-                self.say(f"{start}warning: the gradient was not finite, so the update was skipped")
+        if row.get("skipped_updates"):
+            self.say(f"{start}warning: the gradient was not finite, so the update was skipped")
+        if "reward/mean" in row:
             if not row["policy/steps"] and row["reward/unscored"] + row["rollout/truncated"]:
                 self.say(f"{start}warning: no trajectory gave a gradient; all were unscored, left out or tied")
+            if self._searches and row["rollout/collapsed_groups"] > 0.5 and not brief:
+                self.say(
+                    f"{start}warning: in {row['rollout/collapsed_groups']:.0%} of the groups all candidates are equal, "
+                    "and teach nothing; raise rollout.diversity_penalty"
+                )
         if held_out := _held_out(row):
             self.say(f"{start}held out: " + "  ".join(f"{name} {_number(value)}" for name, value in held_out.items()))
         if self._progress is not None:
@@ -69,15 +78,17 @@ class Terminal:
         titles = [f"step {step}" for step in steps]
         if len(steps) == 2:
             titles = [f"before ({titles[0]})", f"after ({titles[1]})"]
-        measures = Table("held out", *titles)
+        controls = list(dict.fromkeys(key.split("/")[1] for key in rows[-1] if key.startswith("control/")))
+        measures = Table("held out", *titles, *(name.replace("_", " ") for name in controls))
         for name in _held_out(rows[-1]):
-            measures.add_row(Text(name), *(_number(row.get(f"eval/{name}")) for row in rows))
+            values = [row.get(f"eval/{name}") for row in rows] + [rows[-1][f"control/{c}/{name}"] for c in controls]
+            measures.add_row(Text(name), *map(_number, values))
         self._console.print(measures)
 
         said = {(sample["step"], sample["prompt_id"]): sample["completion"] for sample in reversed(samples)}
         answers = Table("prompt", *titles)
         for prompt in prompts[:_SAMPLES]:
-            if all((step, prompt.id) in said for step in steps):
+            if not prompt.scene and all((step, prompt.id) in said for step in steps):
                 asked = prompt.content if isinstance(prompt.content, str) else prompt.content[-1].get("content")
                 answers.add_row(*(_cell(text) for text in (str(asked), *(said[step, prompt.id] for step in steps))))
         if answers.row_count:

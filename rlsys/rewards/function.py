@@ -1,18 +1,19 @@
 """One reward function, called in TRL's way and held to its contract."""
 
 import asyncio
-import copy
 import inspect
 import math
 import traceback
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
-from rlsys.config.schema import RewardConfig
+from rlsys.config.schema import Config, RewardConfig
 from rlsys.errors import InputError, RunError
 from rlsys.functions import is_function_spec, load_function
-from rlsys.rewards.builtin import BUILT_IN
-from rlsys.trajectory import Group, Messages, Prompt
+from rlsys.rewards import frames, text
+from rlsys.rewards.arguments import offered_names
+from rlsys.trajectory import Messages, Prompt
 
 # One loop for all calls, because users' clients and semaphores are bound to the first that they meet.
 _EVENT_LOOP = asyncio.Runner()
@@ -33,15 +34,19 @@ class RewardFunction(Protocol):
 
 
 class Reward:
-    def __init__(self, config: RewardConfig, key: str) -> None:
-        """`key` is its place in the config, such as `rewards[0]`."""
-        self._config, self._key = config, key
-        if config.fn not in BUILT_IN and not is_function_spec(config.fn):
+    def __init__(self, job: Config, index: int) -> None:
+        self._config = config = job.rewards[index]
+        self._key = key = f"rewards[{index}]"
+        built_in = (frames if job.is_world else text).BUILT_IN
+        if config.fn not in built_in and not is_function_spec(config.fn):
             raise InputError(
-                f"{key}.fn: {config.fn!r} is not built in ({', '.join(BUILT_IN)}), "
+                f"{key}.fn: {config.fn!r} is not built in for model.kind {job.model.kind} ({', '.join(built_in)}), "
                 "nor of the form file.py:function or module:function"
             )
-        self._function = BUILT_IN.get(config.fn) or load_function(config.fn, f"{key}.fn")
+        self._function = built_in.get(config.fn) or load_function(config.fn, f"{key}.fn")
+        if self._function is frames.neg_lpips:
+            frames.lpips(job.world.vgg)  # so that missing weights show now
+            self._function = partial(frames.neg_lpips, job.world.vgg)
         try:
             self._signature = inspect.signature(self._function)
         except ValueError as error:
@@ -49,7 +54,7 @@ class Reward:
 
     def check(self, prompts: Sequence[Prompt], source: str) -> None:
         """Raises InputError unless the function can be called for these rows. `source` names their file."""
-        offered = dict.fromkeys(["prompts", "completions", "completion_ids", *prompts[0].columns])
+        offered = dict.fromkeys(offered_names(prompts[0]))
         if clash := offered.keys() & self._config.args.keys():
             raise InputError(f"{self._key}.args: {min(clash)!r} is also a column of {source}, or an argument of ours")
         try:
@@ -59,19 +64,13 @@ class Reward:
                 f"{self._key}: cannot call {self._config.fn}: {error}. "
                 f"For {source} it is offered, by keyword: {', '.join(offered)}"
             ) from None
-        for row, prompt in enumerate(prompts if self._config.fn in BUILT_IN else (), 1):
+        for row, prompt in enumerate(prompts if self._config.fn in text.BUILT_IN else (), 1):
             if isinstance(answer := prompt.columns["answer"], list | dict):
                 raise InputError(f"{source}, row {row}: {self._config.fn} needs text or a number, not {answer!r:.80}")
 
-    def score(self, prompt: Prompt, group: Group) -> list[float | None]:
+    def score(self, prompt: Prompt, offered: dict[str, list[Any]]) -> list[float | None]:
         """Raises RunError, with the prompt's id, where the function fails or its result is not a reward."""
-        chat, trajectories = not isinstance(prompt.content, str), group.trajectories
-        offered: dict[str, Any] = {
-            name: [copy.deepcopy(value) for _ in trajectories]
-            for name, value in {"prompts": prompt.content, **prompt.columns}.items()
-        }
-        offered["completions"] = [[{"role": "assistant", "content": t.text}] if chat else t.text for t in trajectories]
-        offered["completion_ids"] = [trajectory.text_ids() for trajectory in trajectories]
+        size = len(offered["completions"])
         who = f"the reward {self._config.name}, on prompt {prompt.id!r},"
         try:
             result = self._function(**self._arguments(offered))
@@ -81,8 +80,8 @@ class Reward:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise RunError(f"{who} raised {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})") from error
         values = result.tolist() if hasattr(result, "tolist") else result
-        if not isinstance(values, list | tuple) or len(values) != len(trajectories):
-            raise RunError(f"{who} must return a list of {len(trajectories)} numbers, not {result!r:.200}")
+        if not isinstance(values, list | tuple) or len(values) != size:
+            raise RunError(f"{who} must return a list of {size} numbers, not {result!r:.200}")
         for value in values:
             if value is not None and not _is_finite_number(value):
                 raise RunError(f"{who} returned {value!r:.200}; a reward is a finite number, or None for no score")
@@ -98,8 +97,8 @@ def _is_finite_number(value: Any) -> bool:
     return hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1 and math.isfinite(value)
 
 
-def load_rewards(configs: Sequence[RewardConfig]) -> list[Reward]:
-    return [Reward(config, f"rewards[{index}]") for index, config in enumerate(configs)]
+def load_rewards(config: Config) -> list[Reward]:
+    return [Reward(config, index) for index in range(len(config.rewards))]
 
 
 def total_rewards(configs: Sequence[RewardConfig], scores: Sequence[Sequence[float | None]]) -> list[float | None]:

@@ -6,13 +6,16 @@ import sys
 import numpy as np
 
 from rlsys.config import Config
+from rlsys.episodes import read_clip
+from rlsys.rewards.arguments import offer
 from rlsys.rewards.function import load_rewards
+from rlsys.rewards.measures import measure
 from rlsys.trajectory import Group, Prompt
 
 
 class RewardWorker:
-    def __init__(self, config: Config) -> None:
-        self._rewards = load_rewards(config.rewards)
+    def __init__(self, config: Config, background: np.ndarray | None = None) -> None:
+        self._config, self._rewards, self._background = config, load_rewards(config), background
 
     def score(self, index: int, prompt: Prompt, group: Group, seed: int) -> list[float | None]:
         """Scores a group with one reward. Seeding the global generators lets a reward that draws from them repeat."""
@@ -21,4 +24,8 @@ class RewardWorker:
         np.random.seed(seed)
         if torch := sys.modules.get("torch"):
             torch.manual_seed(seed)
-        return self._rewards[index].score(prompt, group)
+        return self._rewards[index].score(prompt, offer(prompt, group, self._background))
+
+    def measure(self, prompt: Prompt, pixels: np.ndarray) -> dict[str, float]:
+        assert prompt.clip and self._background is not None
+        return measure(self._config, pixels, read_clip(prompt.clip)[2:], self._background)

@@ -1,88 +1,38 @@
 """The `sample` proposer."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlsys.config.schema import RolloutConfig
-from rlsys.errors import RunError
-from rlsys.policies.tokenizer import Tokenizer
-from rlsys.rollout.decoders import Decoder
-from rlsys.trajectory import TEXT, Request, Segment, Steps, Trajectory
 
 
-@dataclass(frozen=True)
 class Sampler:
-    """Top-p, top-k and the minimum length shape what is drawn, and never the log-probability that is recorded."""
+    """A prompt's seed alone fixes its random numbers, whatever is beside it."""
 
-    logits: Callable[[Tensor], Tensor]  # from hidden states to [rows, classes]
-    tokenizer: Tokenizer
-    config: RolloutConfig
-    greedy: bool = False
+    branches = False
 
-    def propose(self, decoder: Decoder, requests: Sequence[Request], width: int) -> list[tuple[Trajectory, ...]]:
-        """`width` trajectories for each request. Its seed alone fixes its random numbers, whatever is beside it."""
-        limit, rows = self.config.max_new_tokens, len(requests) * width
-        draws = np.concatenate([np.random.default_rng(r.seed).random((width, limit), np.float32) for r in requests])
-        tokens, logprobs = np.zeros((rows, limit), np.int32), np.zeros((rows, limit), np.float32)
-        lengths, live = np.zeros(rows, np.int64), np.arange(rows)
-        hidden = decoder.start()
-        for step in range(limit):
-            may_end = step >= self.config.min_new_tokens
-            chosen, scores = self._choose(hidden, torch.from_numpy(draws[live, step]).to(hidden.device), may_end)
-            tokens[live, step], logprobs[live, step] = chosen.cpu().numpy(), scores.cpu().numpy()
-            if not np.isfinite(logprobs[live, step]).all():
-                raise RunError("the policy's logits are not finite; if training diverged, lower optimizer.lr")
-            lengths[live] += 1
-            kept = np.flatnonzero([not (may_end and self._ends(tokens[row, : step + 1])) for row in live])
-            live = live[kept]
-            if not len(live) or step == limit - 1:
-                break
-            hidden = decoder.advance(kept, chosen[kept])
-        truncated = np.isin(np.arange(rows), live)
-        trajectories = [
-            self._trajectory(requests[row // width].tokens, tokens[row, :end], logprobs[row, :end], truncated[row])
-            for row, end in enumerate(lengths)
-        ]
-        return [tuple(trajectories[start : start + width]) for start in range(0, rows, width)]
+    def __init__(self, seeds: Sequence[int], width: int, limit: int, config: RolloutConfig, *, greedy: bool) -> None:
+        self.width, self._config, self._greedy = width, config, greedy
+        self._draws = np.concatenate([np.random.default_rng(seed).random((width, limit), np.float32) for seed in seeds])
+        self._step = 0
 
-    def _choose(self, hidden: Tensor, draws: Tensor, may_end: bool) -> tuple[Tensor, Tensor]:
-        logprobs = self.logits(hidden).log_softmax(-1)
-        proposal = logprobs
-        if not may_end:
-            proposal = logprobs.clone()
-            proposal[:, self.tokenizer.end_ids] = -torch.inf
-        chosen = proposal.argmax(-1) if self.greedy else draw(proposal, draws, self.config.top_p, self.config.top_k)
-        return chosen, logprobs.gather(-1, chosen[:, None])[:, 0]
+    def choose(self, logprobs: Tensor, live: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        draws = torch.from_numpy(self._draws[live, self._step]).to(logprobs.device)
+        chosen = logprobs.argmax(-1) if self._greedy else draw(logprobs, draws, self._config.top_p, self._config.top_k)
+        self._step += 1
+        return np.arange(len(live)), chosen.cpu().numpy()
 
-    def _ends(self, tokens: np.ndarray) -> bool:
-        return int(tokens[-1]) in self.tokenizer.end_ids or any(self._completes(tokens, s) for s in self.config.stop)
+    def wanted(self, live: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        return ~ended
 
-    def _completes(self, tokens: np.ndarray, stop: str) -> bool:
-        """Whether the last token finished one more `stop`. A string spans at most as many tokens as it has bytes."""
-        tail = tokens[-len(stop.encode()) - 2 :].tolist()
-        now, before = (self.tokenizer.decode(ids, special=True) for ids in (tail, tail[:-1]))
-        return now.rfind(stop) > before.rfind(stop)
+    def after_frame(self) -> None:
+        return None
 
-    def _trajectory(self, prompt: np.ndarray, chosen: np.ndarray, logprobs: np.ndarray, truncated: bool) -> Trajectory:
-        steps = Steps(len(prompt) - 1 + np.arange(len(chosen)), chosen[:, None].copy(), logprobs[:, None].copy())
-        # The last token predicts nothing, so it is no input.
-        segment = Segment(np.concatenate([prompt, chosen[:-1]]), {TEXT: steps})
-        return Trajectory((segment,), self._text(chosen.tolist(), truncated), bool(truncated))
-
-    def _text(self, chosen: list[int], truncated: bool) -> str:
-        if chosen[-1] in self.tokenizer.end_ids:
-            return self.tokenizer.decode(chosen[:-1])
-        text = self.tokenizer.decode(chosen)
-        if truncated:
-            return text
-        # The token that finished a stop string may run on past it.
-        before = self.tokenizer.decode(chosen[:-1]).rstrip("\N{REPLACEMENT CHARACTER}")
-        found = ((text.find(stop, max(0, len(before) - len(stop) + 1)), len(stop)) for stop in self.config.stop)
-        return text[: min((at + size for at, size in found if at >= 0), default=len(text))]
+    def results(self) -> tuple[np.ndarray, None]:
+        return np.arange(len(self._draws)).reshape(-1, self.width), None
 
 
 def draw(logits: Tensor, uniforms: Tensor, top_p: float = 1.0, top_k: int | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlsys.errors import InputError
 from rlsys.files import atomic_folder, remove_folder, write_json
-from rlsys.runs.formats import CHECKPOINT_FORMAT, read_versioned
+from rlsys.formats import CHECKPOINT_FORMAT, read_versioned
 
 _MANIFEST = "checkpoint.json"
 

@@ -10,13 +10,14 @@ from filelock import FileLock, Timeout
 from rlsys.config import Config, to_yaml
 from rlsys.errors import InputError
 from rlsys.files import PARTIAL, remove_partials, write_json, write_text
+from rlsys.formats import RUN_FORMAT, read_versioned
 from rlsys.runs.checkpoints import Checkpoint, Checkpoints
-from rlsys.runs.formats import RUN_FORMAT, read_versioned
 from rlsys.runs.identity import differences
 from rlsys.runs.logs import METRICS, Logs
 
 _RECORD = "run.json"
 _LOCK = ".lock"
+_GIFS = "gifs"  # `rlsys eval` may write it before any run has started
 
 
 class RunFolder:
@@ -26,6 +27,9 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.checkpoints = Checkpoints(self.path)
         self.logs = Logs(self.path)
+
+    def gifs(self, step: int) -> Path:
+        return self.path / _GIFS / f"step-{step:06}"
 
     def record(self) -> dict[str, Any] | None:
         """The run's `identity`, and the `exported_step` of `model/`. None where no run has started."""
@@ -39,7 +43,9 @@ class RunFolder:
             raise InputError(f"run.dir: {nearest} is a file")
         record = self.record()
         if record is None:
-            if any(path.name != _LOCK and not path.name.startswith(PARTIAL) for path in self.path.glob("*")):
+            if any(
+                path.name not in (_LOCK, _GIFS) and not path.name.startswith(PARTIAL) for path in self.path.glob("*")
+            ):
                 raise InputError(f"run.dir: {self.path} is not empty and is not a run; choose another folder")
             return None
         checkpoint = self.checkpoints.open() if self.checkpoints.steps() else None

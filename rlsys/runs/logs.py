@@ -12,7 +12,8 @@ from rlsys.errors import InputError
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 EVAL_SAMPLES = "eval_samples.jsonl"
-LOGS = (METRICS, SAMPLES, EVAL_SAMPLES)
+SEARCHES = "searches.jsonl"
+LOGS = (METRICS, SAMPLES, EVAL_SAMPLES, SEARCHES)
 
 
 class Logs:

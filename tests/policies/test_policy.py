@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from rlsys import InputError
-from rlsys.config.schema import ModelConfig
+from rlsys.config.schema import Config, ModelConfig
 from rlsys.objectives import score_logits
 from rlsys.policies import tree_attention
 from rlsys.policies.loading import load_policy
@@ -41,7 +41,7 @@ def test_log_probabilities_and_gradients_are_the_plain_forward_passs(
     model, monkeypatch, architecture, budget, recompute
 ):
     monkeypatch.setitem(tree_attention._BLOCK, "cpu", 7)
-    policy, stock = load_policy(ModelConfig(str(model(architecture)))), plain.load(model(architecture))
+    policy, stock = load_policy(Config(model=ModelConfig(str(model(architecture)))), plain.load(model(architecture)))
     assert policy.shares_prefixes == (architecture in tiny.ARCHITECTURES), policy.separate_because
     if recompute:
         policy.checkpoint_activations()
@@ -55,7 +55,7 @@ def test_log_probabilities_and_gradients_are_the_plain_forward_passs(
 
 
 def test_a_shared_prefix_is_embedded_once(model):
-    policy, seen = load_policy(ModelConfig(str(model()))), []
+    policy, seen = load_policy(Config(model=ModelConfig(str(model())))), []
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
     group = [tiny.completion([0] + [5] * 99, [first, 4, 4, 4]) for first in range(3, 11)]
     policy(policy.pack(group, 4096).micro_batches[0].tree)
@@ -64,7 +64,7 @@ def test_a_shared_prefix_is_embedded_once(model):
 
 def test_activation_checkpointing_keeps_less(model):
     def saved_elements(recompute):
-        policy, sizes = load_policy(ModelConfig(str(model()))), []
+        policy, sizes = load_policy(Config(model=ModelConfig(str(model())))), []
         if recompute:
             policy.checkpoint_activations()
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
@@ -86,11 +86,11 @@ def test_an_unknown_head_is_refused(model, monkeypatch, precision, change):
 
     monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", changed)
     with pytest.raises(InputError, match=r"model\.path: LlamaForCausalLM changes its logits"):
-        load_policy(ModelConfig(str(model()), precision))
+        load_policy(Config(model=ModelConfig(str(model()), precision=precision)))
 
 
 def test_mixing_outside_attention_is_noticed(model, monkeypatch):
     mlp = transformers.models.llama.modeling_llama.LlamaMLP
     forward = mlp.forward
     monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x.cumsum(1)))
-    assert "differ" in load_policy(ModelConfig(str(model()))).separate_because
+    assert "differ" in load_policy(Config(model=ModelConfig(str(model())))).separate_because

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from rlsys.rewards.builtin import exact_match
 
 from rlsys import InputError, RunError
 from rlsys.config.schema import RewardConfig
-from rlsys.rewards.builtin import exact_match
 from rlsys.rewards.function import Reward, total_rewards
 from rlsys.trajectory import Group, Prompt
 from tests import tiny

@@ -29,7 +29,7 @@ def test_recorded_log_probabilities_are_the_models_own(configure, model, monkeyp
         "rollout={temperature: 0.6, top_p: 0.95, top_k: 12, min_new_tokens: 2, max_new_tokens: 40}",
     )
     worker = RolloutWorker(config)
-    worker._tokenizer.end_ids = [1, 4, 9, 12]  # often enough for every architecture's random weights
+    worker.writer.tokenizer.end_ids = [1, 4, 9, 12]  # often enough for every architecture's random weights
     groups = worker.generate(tiny.requests(8))
     assert len({trajectory.count() for trajectory in trajectories(groups)}) > 2
     assert_scored_as(plain.load(model(architecture)), groups, 0.6)
@@ -39,7 +39,7 @@ def test_greedy_evaluation_is_transformers_own(configure, model):
     stock, requests = plain.load(model()), tiny.requests(6)
     for request, group in zip(requests, RolloutWorker(configure()).generate(requests, evaluation=True), strict=True):
         expected = stock.generate(torch.tensor(request.tokens)[None].long(), max_new_tokens=6, do_sample=False)
-        assert [t.text_ids() for t in group.trajectories] == [expected[0, len(request.tokens) :].tolist()]
+        assert [t.ids() for t in group.trajectories] == [expected[0, len(request.tokens) :].tolist()]
 
 
 def test_prompts_are_computed_once_and_finished_rows_leave(configure):
@@ -55,7 +55,7 @@ def test_a_group_depends_on_its_seed_and_not_on_its_neighbours(configure):
     worker, requests = RolloutWorker(configure()), tiny.requests(4)
 
     def ids(requests):
-        return [trajectory.text_ids() for trajectory in trajectories(worker.generate(requests))]
+        return [trajectory.ids() for trajectory in trajectories(worker.generate(requests))]
 
     assert ids(requests) == [row for request in requests for row in ids([request])]
     assert ids(requests) != ids([replace(request, seed=request.seed + 50) for request in requests])
@@ -66,7 +66,7 @@ def test_the_end_token_is_a_step_although_it_is_also_the_pad_token(configure):
     found = trajectories(RolloutWorker(config).generate(tiny.requests(2)))
     assert {t.truncated for t in found} == {True, False}
     for trajectory in found:
-        ids = trajectory.text_ids()
+        ids = trajectory.ids()
         assert tiny.EOS not in ids[:-1] and "</s>" not in trajectory.text
         assert (ids[-1] != tiny.EOS) == trajectory.truncated
         assert len(ids) == 6 if trajectory.truncated else len(ids) >= 3
@@ -81,10 +81,10 @@ def test_stop_strings_end_a_completion_inside_and_across_tokens(configure):
     )
     ended_by = set()
     for whole, cut in zip(free, stopped, strict=True):
-        pieces = [tiny.TOKENS[token] for token in whole.text_ids()]
+        pieces = [tiny.TOKENS[token] for token in whole.ids()]
         texts = ["".join(pieces[: n + 1]) for n in range(len(pieces))]
         length = next((n + 1 for n, text in enumerate(texts) if any(stop in text for stop in stops)), None)
-        assert cut.text_ids() == whole.text_ids()[:length]
+        assert cut.ids() == whole.ids()[:length]
         if length:
             assert not cut.truncated and cut.text.endswith(stops) and whole.text.startswith(cut.text)
             ended_by.add(pieces[length - 1])

@@ -1,4 +1,4 @@
-"""Rewards that a config names without a file. Each reads the `answer` column, and skips rows where it is null."""
+"""The built-in rewards for text. Each reads the `answer` column, and skips rows where it is null."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

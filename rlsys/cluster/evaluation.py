@@ -1,0 +1,74 @@
+"""Scoring the held-out prompts, and a world model's controls."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rlsys.cluster.actors import Published
+from rlsys.cluster.generation import generate, work_units
+from rlsys.cluster.pool import result, together
+from rlsys.cluster.scoring import Generated, Scorer
+from rlsys.cluster.workers import Workers
+from rlsys.data.scenes import with_shuffled_actions
+from rlsys.episodes import read_clip
+from rlsys.outcomes import ScoredGroup
+from rlsys.plan import Plan
+from rlsys.seeding import Stream, stream_seed
+from rlsys.trajectory import Prompt
+
+
+class Evaluator:
+    """Without `weights`, it uses those that the rollout workers started with."""
+
+    def __init__(self, plan: Plan, workers: Workers) -> None:
+        self._plan, self._config, self._pools = plan, plan.config, workers.pools
+        self._scorer = Scorer(plan.config, workers.pools)
+
+    async def evaluate(self, weights: Published | None) -> list[ScoredGroup]:
+        """The first `eval.gifs` groups of a world model come with their first video."""
+
+        async def score(rows: range, made: list[Generated]) -> list[ScoredGroup]:
+            scored = await self._scorer.score(made, measure=self._config.is_world)
+            for at in range(min(len(rows), self._config.eval.gifs - rows.start) if self._config.is_world else 0):
+                scored[at] = replace(scored[at], video=(await result(made[at].pixels, "rollout"))[0].copy())
+            return scored
+
+        return await self._over(self._plan.held_out, weights, score)
+
+    async def controls(self, groups: Sequence[ScoredGroup]) -> dict[str, list[ScoredGroup]]:
+        """What the `groups` of an evaluation must beat: two videos that need no model, and the model misinformed."""
+        background = self._plan.background
+        assert background is not None
+        stills: dict[str, Callable[..., np.ndarray]] = {
+            "last_frame": lambda real: real[1],
+            "background": lambda _: background,
+        }
+        results: dict[str, list[ScoredGroup]] = {name: [] for name in stills}
+        for rows in work_units(self._config, len(groups), evaluation=True):
+            for name, still in stills.items():
+                made = [self._frozen(groups[row], row, still) for row in rows]
+                results[name] += await self._scorer.score(made, measure=True)
+        if len(groups) > 1:
+            shuffled = with_shuffled_actions(self._plan.held_out)
+            results["shuffled_actions"] = await self._over(
+                shuffled, None, lambda _, made: self._scorer.score(made, measure=True)
+            )
+        return results
+
+    async def _over(self, prompts: Sequence[Prompt], weights: Published | None, score: Callable) -> list[ScoredGroup]:
+        async def unit(rows: range) -> list[ScoredGroup]:
+            seeded = [(prompts[row], self._seed(row)) for row in rows]
+            return await score(rows, await generate(self._pools["rollout"], seeded, weights, evaluation=True))
+
+        parts = await together(*map(unit, work_units(self._config, len(prompts), evaluation=True)))
+        return [group for part in parts for group in part]
+
+    def _frozen(self, group: ScoredGroup, row: int, still: Callable[..., np.ndarray]) -> Generated:
+        assert group.prompt.clip
+        real = read_clip(group.prompt.clip)
+        pixels = np.broadcast_to(still(real), (len(group.completions), *real[2:].shape))
+        return Generated(group.prompt, self._seed(row), group.ref, pixels, list(group.completions), {})
+
+    def _seed(self, row: int) -> int:
+        return stream_seed(self._config.run.seed, Stream.EVALUATION, row)

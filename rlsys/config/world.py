@@ -1,0 +1,122 @@
+"""The `world` section, and the part of it that is saved beside a model."""
+
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlsys.config.options import check_bounds, option
+from rlsys.errors import InputError
+from rlsys.files import write_json
+from rlsys.formats import WORLD_FORMAT, read_versioned
+
+SAVED_FILE = "world.json"
+
+# What a null stands for where the model's folder does not say: the published recipe.
+_PUBLISHED: dict[str, Any] = {
+    "recent": 6,
+    "frame_codes": 4375,
+    "context_codes": 4375,
+    "action_bins": 256,
+    "action_ranges": None,
+    "instruction_encoder": None,
+    "instruction_layers": [3, 7, 11],
+    "instruction_width": 256,
+    "instruction_heads": 4,
+}
+# The other saved settings give the weights their meaning.
+_MAY_DIFFER = ("recent", "instruction_encoder")
+
+
+@dataclass
+class WorldConfig:
+    codec: str | None = option(
+        None, "A codec's folder, or a `file.py:function` that returns your own. null: the model's.", may_change=True
+    )
+    codec_args: dict[str, Any] = option(dict, "Keyword arguments for that function.", may_change=True)
+    horizon: int = option(10, "Frames predicted after the two real ones.", at_least=1)
+    recent: int | None = option(None, "Predicted frames that stay in memory. null: as saved, else 6.", at_least=1)
+    clip_stride: int | None = option(None, "Train on a clip every this many frames. null: only the first.", at_least=1)
+    frame_codes: int | None = option(None, "Classes of a frame's code. null: the codec's, else 4,375.", at_least=2)
+    context_codes: int | None = option(None, "Classes of a context code, whose ids follow; likewise.", at_least=1)
+    action_bins: int | None = option(None, "Bins of an action value. null: as saved, else 256.", at_least=2)
+    action_ranges: list[list[float]] | None = option(
+        None, "A [low, high] for each action value. null: as saved, else those of the training episodes."
+    )
+    instruction_encoder: str | None = option(
+        None, "A T5 model, by hub name or folder. null: as saved, else instructions are not read.", may_change=True
+    )
+    instruction_layers: list[int] | None = option(None, "Cross-attention comes before these. null: 3, 7 and 11.")
+    instruction_width: int | None = option(None, "Its inner width. null: 256.", at_least=1)
+    instruction_heads: int | None = option(None, "Its heads. null: 4.", at_least=1)
+    vgg: str = option("timm/vgg16.tv_in1k", "The VGG-16 of LPIPS, by hub name or folder.", may_change=True)
+    cache: str | None = option(None, "Where encoded episodes are kept. null: `~/.cache/rlsys`.", may_change=True)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A world model's vocabulary and memory, with nothing left open. Ids run: frame codes, context codes, bins."""
+
+    frame_codes: int
+    context_codes: int
+    action_bins: int
+    recent: int
+    action_ranges: list[list[float]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, world: WorldConfig) -> "Layout":
+        assert world.frame_codes and world.context_codes and world.action_bins and world.recent, "make a plan first"
+        return cls(world.frame_codes, world.context_codes, world.action_bins, world.recent, world.action_ranges or [])
+
+    @property
+    def tokens(self) -> int:
+        return self.frame_codes + self.context_codes + self.action_bins
+
+
+def check_world(world: WorldConfig) -> None:
+    for pair in world.action_ranges or ():
+        if len(pair) != 2 or not all(map(math.isfinite, pair)) or pair[0] > pair[1]:
+            raise InputError(f"world.action_ranges: each must be a finite [low, high], not {pair}")
+    layers = world.instruction_layers
+    if layers is not None and (not layers or min(layers) < 0 or len(set(layers)) < len(layers)):
+        raise InputError(f"world.instruction_layers: must be different layers, counted from 0, not {layers}")
+    if (world.instruction_width or 0) % (world.instruction_heads or 1):
+        raise InputError(f"world.instruction_heads: must divide the width, {world.instruction_width}")
+
+
+def complete_world(world: WorldConfig, model: Path, codec_classes: int | None) -> WorldConfig:
+    """Fills each null from the model's folder, the codec or the published recipe, and refuses a contradiction."""
+    saved, values = _saved(model / SAVED_FILE), {}
+    for key, published in _PUBLISHED.items():
+        own = {"this config": getattr(world, key), f"{model / SAVED_FILE}": getattr(saved, key)}
+        own["the codec"] = codec_classes if key.endswith("_codes") else None
+        given = [(source, value) for source, value in own.items() if value is not None]
+        if key not in _MAY_DIFFER and any(value != given[0][1] for _, value in given):
+            raise InputError(f"world.{key}: " + ", but ".join(f"{source} has {value}" for source, value in given))
+        values[key] = given[0][1] if given else published
+    check_world(completed := replace(world, **values))
+    return completed
+
+
+def save_world(world: WorldConfig, model: Path) -> None:
+    """A user's codec is never named here: loading a model must not run code."""
+    keys = [key for key in _PUBLISHED if world.instruction_encoder or not key.startswith("instruction_")]
+    write_json(model / SAVED_FILE, {"format_version": WORLD_FORMAT} | {key: getattr(world, key) for key in keys})
+
+
+def _saved(file: Path) -> WorldConfig:
+    if not file.exists():
+        return WorldConfig()
+    content = read_versioned(file, WORLD_FORMAT, "model.path")
+    try:
+        typed = OmegaConf.merge(OmegaConf.structured(WorldConfig), {key: content.get(key) for key in _PUBLISHED})
+        # Not resolved: a `${...}` in a model's file is text.
+        saved = WorldConfig(**OmegaConf.to_container(typed))  # type: ignore[arg-type]
+        check_bounds(saved)
+        check_world(saved)
+    except (OmegaConfBaseException, InputError, TypeError) as error:
+        raise InputError(f"model.path: {file} is damaged: {str(error).partition(chr(10))[0]}") from None
+    return saved

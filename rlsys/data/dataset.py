@@ -1,0 +1,31 @@
+"""What a job's data comes to, for any kind of policy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlsys.config import Config
+from rlsys.config.world import Layout
+from rlsys.policies import memory
+from rlsys.trajectory import TEXT, Group, Prompt, Segment, Trajectory
+
+
+@dataclass(frozen=True)
+class Dataset:
+    config: Config  # with all that follows from the model and the data filled in
+    train: list[Prompt]
+    held_out: list[Prompt]
+    fingerprints: Mapping[str, str]  # by what a user would call them
+    background: np.ndarray | None = None  # float32 [height, width, 3]
+
+
+def demonstration(prompt: Prompt, config: Config, version: int) -> Group:
+    """A prompt's target as a group of one, laid out as if the policy had made it."""
+    assert prompt.target is not None
+    unknown = np.zeros(prompt.target.shape, np.float32)
+    if prompt.scene:
+        (trajectory,) = memory.videos(prompt.scene, prompt.target[None], unknown[None], Layout.of(config.world).recent)
+    else:
+        trajectory = Trajectory((Segment.continuing(prompt.tokens, TEXT, prompt.target, unknown),))
+    return Group(prompt.id, version, "data", (trajectory,), biased=True)

@@ -1,0 +1,149 @@
+"""Episodes on disk: a manifest, and one NPZ file for each. Every fault is a ValueError that says where it is."""
+
+import hashlib
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlsys.errors import RunError
+from rlsys.files import read_text
+from rlsys.trajectory import Clip
+
+MANIFEST = "manifest.json"
+SCHEMA_VERSION = 1
+TRAIN = "train"
+
+_MOST_BYTES = 8 << 30  # of one episode, unpacked
+_FIELDS: dict[str, tuple[type, ...]] = {
+    "id": (str, int),
+    "episode_id": (str, int),
+    "split": (str,),
+    "file": (str,),
+    "sha256": (str,),
+    "frames": (int,),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One entry of a manifest."""
+
+    id: str | int
+    episode: tuple[str, str]  # the data set's name, and the episode's id in it
+    train: bool
+    file: Path
+    sha256: str
+    frames: int
+
+
+@dataclass(frozen=True)
+class Episode:
+    images: np.ndarray  # uint8 [frames, height, width, 3]
+    actions: np.ndarray  # float32 [frames, values]
+    instruction: str
+
+
+def read_manifest(path: Path) -> list[Case]:
+    """`path` is the manifest, or its folder."""
+    file = path / MANIFEST if path.is_dir() else path
+    try:
+        manifest = json.loads(read_text(file))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{file}: not valid JSON, as a manifest of episodes must be ({error})") from None
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("cases"), list):
+        raise ValueError(f"{file}: a manifest is an object with schema_version, dataset and a list of cases")
+    if (version := manifest.get("schema_version")) != SCHEMA_VERSION:
+        raise ValueError(f"{file}: the schema_version is {version!r}, and rlsys reads {SCHEMA_VERSION}")
+    cases: dict[str, Case] = {}
+    folder = file.parent.resolve()
+    for number, entry in enumerate(manifest["cases"], 1):
+        try:
+            case = _case(entry, folder, str(manifest.get("dataset")))
+            if cases.setdefault(str(case.id), case) is not case:
+                raise ValueError(f"the id {case.id!r} stands twice")
+        except ValueError as error:
+            raise ValueError(f"{file}, case {number}: {error}") from None
+    refuse_overlap([case for case in cases.values() if case.train], [c for c in cases.values() if not c.train])
+    return list(cases.values())
+
+
+def refuse_overlap(train: Sequence[Case], held_out: Sequence[Case]) -> None:
+    trained = {mark: case for case in train for mark in (case.episode, case.sha256)}
+    for case in held_out:
+        if twin := trained.get(case.episode) or trained.get(case.sha256):
+            what = "content" if twin.sha256 == case.sha256 else f"episode_id, {case.episode[1]!r},"
+            raise ValueError(f"the held-out case {case.id!r} has the same {what} as the training case {twin.id!r}")
+
+
+def verified_bytes(file: Path, sha256: str) -> bytes:
+    try:
+        if not file.is_file():
+            raise ValueError(f"{file} is missing")
+        content = file.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {file}: {error.strerror}") from None
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise ValueError(f"{file} does not have the sha256 that the manifest gives; it is damaged, or was changed")
+    return content
+
+
+def read_episode(file: Path, sha256: str) -> Episode:
+    content = verified_bytes(file, sha256)
+    try:
+        return _episode(content)
+    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{file}: {error}") from None
+
+
+def read_clip(clip: Clip) -> np.ndarray:
+    """Its two seen frames and those that follow, as float32 in [0, 1]."""
+    try:
+        return read_episode(clip.file, clip.sha256).images[clip.start : clip.stop] / np.float32(255)
+    except ValueError as error:
+        raise RunError(f"{error}. Every node must see the episodes, unchanged") from None
+
+
+def _case(entry: Any, folder: Path, dataset: str) -> Case:
+    if not isinstance(entry, dict):
+        raise ValueError(f"must be an object with {', '.join(_FIELDS)}")
+    for name, types in _FIELDS.items():
+        if type(entry.get(name)) not in types:
+            wanted = "a whole number" if types == (int,) else "text"
+            raise ValueError(f"{name} must be {wanted}, not {entry[name]!r:.80}" if name in entry else f"has no {name}")
+    if not re.fullmatch("[0-9a-f]{64}", sha256 := entry["sha256"].strip().lower()):
+        raise ValueError("sha256 must be 64 hexadecimal digits")
+    file = (folder / entry["file"].replace("\\", "/")).resolve()
+    if not file.is_relative_to(folder):
+        raise ValueError(f"the file {entry['file']!r} leads outside {folder}")
+    train = entry["split"].strip().lower() in (TRAIN, "training")
+    return Case(entry["id"], (dataset, str(entry["episode_id"])), train, file, sha256, entry["frames"])
+
+
+def _episode(content: bytes) -> Episode:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if (size := sum(member.file_size for member in archive.infolist())) > _MOST_BYTES:
+            raise ValueError(f"unpacks to {size >> 20:,} MiB, over the limit of {_MOST_BYTES >> 20:,}")
+    with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+        if lacking := [name for name in ("images", "actions") if name not in arrays]:
+            raise ValueError(f"has no array {lacking[0]!r}")
+        images, actions, instruction = (
+            np.asarray(arrays.get(name, "")) for name in ("images", "actions", "instruction")
+        )
+    if images.dtype != np.uint8 or images.ndim != 4 or images.shape[-1] != 3 or not images.size:
+        raise ValueError(f"images must be uint8 [frames, height, width, 3], not {images.dtype} {list(images.shape)}")
+    if actions.dtype.kind not in "fiu" or actions.ndim != 2 or len(actions) != len(images) or not actions.size:
+        raise ValueError(f"actions must be numbers [{len(images)}, n], not {actions.dtype} {list(actions.shape)}")
+    if not np.isfinite(actions := actions.astype(np.float32)).all():
+        raise ValueError("an action is not finite")
+    if instruction.dtype.kind not in "US" or instruction.size != 1:
+        raise ValueError(f"the instruction must be one text, not {instruction.dtype} {list(instruction.shape)}")
+    text = instruction.item()
+    return Episode(images, actions, text.decode() if isinstance(text, bytes) else text)

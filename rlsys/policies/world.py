@@ -1,0 +1,81 @@
+"""A world model as a policy: it chooses among the frame codes alone, and may read an instruction."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from rlsys.config.world import WorldConfig, save_world
+from rlsys.errors import InputError
+from rlsys.policies.head import Head
+from rlsys.policies.instructions import CrossAttention, Runs, feature_width
+from rlsys.policies.policy import Policy
+from rlsys.trajectory import VISUAL
+from rlsys.vision.codec import BUNDLED, codec_folder
+from rlsys.vision.fsq import FILES
+
+INSTRUCTION_WEIGHTS = "instruction.safetensors"
+
+
+class WorldPolicy(Policy):
+    def __init__(self, model: Any, world: WorldConfig, folder: Path) -> None:
+        """`world` is complete, as a plan has it."""
+        super().__init__(model)
+        self._world = world
+        self.factors = {VISUAL: 1}
+        self.instruction = nn.ModuleDict()
+        if world.instruction_encoder:
+            self._features = feature_width(world.instruction_encoder)
+            self._add_cross_attention(folder / INSTRUCTION_WEIGHTS)
+
+    def heads(self, temperature: float = 1.0) -> dict[str, Head]:
+        head, codes = self.token_head(temperature), self._world.frame_codes
+        return {
+            VISUAL: replace(head, weight=head.weight[:codes], bias=None if head.bias is None else head.bias[:codes])
+        }
+
+    def backbone(self, instructions: np.ndarray | None, **inputs: Any) -> Any:
+        if self.instruction and instructions is not None:
+            inputs["instruction_runs"] = Runs.of(instructions, self._features, next(self.model.parameters()))
+        return super().backbone(None, **inputs)
+
+    def _add_cross_attention(self, stored: Path) -> None:
+        world, layers = self._world, self.layers()
+        assert world.instruction_layers and world.instruction_width and world.instruction_heads
+        if max(world.instruction_layers) >= len(layers):
+            raise InputError(f"world.instruction_layers: the model has only the layers 0 to {len(layers) - 1}")
+        hidden = self.model.get_output_embeddings().in_features
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # every actor must start from the same weights
+            for index in world.instruction_layers:
+                module = CrossAttention(hidden, self._features, world.instruction_width, world.instruction_heads)
+                self.instruction[str(index)] = module.to(self.model.dtype)
+                layers[index].register_forward_pre_hook(partial(_read_instruction, module), with_kwargs=True)
+        if stored.exists():
+            try:
+                self.instruction.load_state_dict(load_file(stored))
+            except (SafetensorError, RuntimeError) as error:
+                cause = " ".join(str(error).split())[:200]
+                raise InputError(f"model.path: {stored} is damaged, or is for another encoder: {cause}") from None
+
+    def _save_companions(self, folder: Path, source: Path) -> None:
+        save_world(self._world, folder)
+        if self.instruction:
+            save_file(self.instruction.state_dict(), folder / INSTRUCTION_WEIGHTS)
+        if codec := codec_folder(self._world, source):
+            (folder / BUNDLED).mkdir()
+            for name in FILES:
+                shutil.copyfile(codec / name, folder / BUNDLED / name)
+
+
+def _read_instruction(module: CrossAttention, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (runs := kwargs.pop("instruction_runs", None)) is None:
+        return None
+    return (module(args[0], runs), *args[1:]), kwargs

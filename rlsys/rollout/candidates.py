@@ -1,0 +1,69 @@
+"""The rows of a batch as they grow. A proposer chooses their tokens, whether they are text or frames."""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlsys.errors import RunError
+
+NO_TOKEN = -1
+
+
+class Proposer(Protocol):
+    """Works on `width` rows for each prompt. `live` are the rows that are still decoded, and `ended` is over those."""
+
+    width: int
+    branches: bool  # whether a row's parent may be another row
+
+    def choose(self, logprobs: Tensor, live: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each live row: its parent among them, and its next token, or NO_TOKEN where the parent has ended."""
+
+    def wanted(self, live: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        """Which of the live rows must be decoded further."""
+
+    def after_frame(self) -> np.ndarray | None:
+        """Each row's parent, where the end of a frame reorders them."""
+
+    def results(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The rows to return, [prompts, trajectories], and the scores for which a search chose them."""
+
+
+class Candidates:
+    def __init__(self, proposer: Proposer, prompts: int, limit: int) -> None:
+        rows = prompts * proposer.width
+        self._proposer = proposer
+        self.tokens, self.logprobs = np.zeros((rows, limit), np.int32), np.zeros((rows, limit), np.float32)
+        self.lengths, self.ended = np.zeros(rows, np.int64), np.zeros(rows, bool)
+        self.live = np.arange(rows)
+
+    def grow(self, logits: Tensor, banned: list[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Takes a step from the live rows' logits, and returns parents and tokens for the decoder.
+
+        What shapes the choice, such as `banned` tokens or a penalty, never changes the recorded log-probability.
+        """
+        logprobs = proposal = logits.log_softmax(-1)
+        if logprobs[:, 0].isnan().any():
+            raise RunError("the policy's logits are not finite; if training diverged, lower optimizer.lr")
+        if banned:
+            proposal = logprobs.index_fill(1, torch.tensor(banned, device=logits.device), -torch.inf)
+        parents, tokens = self._proposer.choose(proposal, self.live, self.ended[self.live])
+        if self._proposer.branches:
+            self.inherit(parents)
+        grew = tokens != NO_TOKEN
+        rows = self.live[grew]
+        self.tokens[rows, self.lengths[rows]] = tokens[grew]
+        self.logprobs[rows, self.lengths[rows]] = logprobs[parents[grew], tokens[grew]].cpu().numpy()
+        self.lengths[rows] += 1
+        return parents, tokens.clip(0)
+
+    def inherit(self, parents: np.ndarray) -> None:
+        for array in (self.tokens, self.logprobs, self.lengths, self.ended):
+            array[self.live] = array[self.live[parents]]
+
+    def keep_wanted(self) -> np.ndarray:
+        """Lets go of the rows that the proposer is done with. Returns the places of the others among the live."""
+        kept = np.flatnonzero(self._proposer.wanted(self.live, self.ended[self.live]))
+        self.live = self.live[kept]
+        return kept

@@ -1,0 +1,40 @@
+"""How different the candidates of a group are. Equal ones get equal rewards, and teach nothing."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlsys.rollout.candidates import NO_TOKEN, Candidates
+from rlsys.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What is proposed for one prompt."""
+
+    trajectories: tuple[Trajectory, ...]
+    diagnostics: dict[str, Any]
+    pixels: np.ndarray | None = None
+
+
+def diagnose(
+    candidates: Candidates, rows: np.ndarray, search_scores: np.ndarray | None, frames: int | None = None
+) -> dict[str, Any]:
+    """A pair is compared over the longer one's positions."""
+    lengths = candidates.lengths[rows]
+    written = np.arange(lengths.max()) < lengths[:, None]
+    tokens = np.where(written, candidates.tokens[rows, : lengths.max()], NO_TOKEN)
+    one, other = np.triu_indices(len(rows), 1)
+    shares = (tokens[one] != tokens[other]).sum(1) / np.maximum(lengths[one], lengths[other])
+    differing = (tokens != tokens[0]).any(0)
+    result = {
+        "unique_trajectories": len({row.tobytes() for row in tokens}),
+        "pairwise_token_difference_fraction": shares.tolist(),
+        "mean_pairwise_token_difference_fraction": float(shares.mean()) if len(shares) else 0.0,
+        "different_token_positions": int(differing.sum()),
+        "model_log_scores": candidates.logprobs[rows].sum(1, np.float64).tolist(),
+    }
+    if frames is not None:
+        result["different_positions_per_frame"] = differing.reshape(frames, -1).sum(1).tolist()
+    return result if search_scores is None else result | {"search_scores": search_scores.tolist()}

@@ -1,0 +1,88 @@
+"""Generating videos, frame by frame, each candidate from its own bounded memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from rlsys.policies import memory
+from rlsys.policies.policy import Policy
+from rlsys.rollout.candidates import Candidates, Proposer
+from rlsys.rollout.decoders import branching_decoder
+from rlsys.rollout.diagnostics import Proposal, diagnose
+from rlsys.trajectory import Request, Scene
+
+
+@dataclass(frozen=True)
+class FrameWriter:
+    policy: Policy
+    recent: int
+    budget: int
+    render: Callable[[Scene, np.ndarray], np.ndarray] | None = None  # from codes [videos, frames, codes] to pixels
+
+    def limit(self, requests: Sequence[Request]) -> int:
+        scene = _scenes(requests)[0]
+        return scene.horizon * len(scene.anchor)
+
+    def write(
+        self, requests: Sequence[Request], proposer: Proposer, logits: Callable[[Tensor], Tensor]
+    ) -> list[Proposal]:
+        """The requests have one horizon, and one number of codes a frame."""
+        scenes, width = _scenes(requests), proposer.width
+        rows = Candidates(proposer, len(scenes), self.limit(requests))
+        shape = (len(rows.live), scenes[0].horizon, -1)
+        codes, logprobs = rows.tokens.reshape(shape), rows.logprobs.reshape(shape)  # views
+        ancestry = self._predict(scenes, proposer, logits, rows, codes)
+
+        returned, scores = proposer.results()
+        proposals = []
+        for index, (scene, own) in enumerate(zip(scenes, returned, strict=True)):
+            trajectories = tuple(memory.videos(scene, codes[own], logprobs[own], self.recent))
+            diagnostics = diagnose(rows, own, None if scores is None else scores[index], scene.horizon) | {
+                "retained": [memory.retained(frame + 2, self.recent) for frame in range(scene.horizon)],
+                "prefix_lengths": [len(segment.tokens) + 1 - codes.shape[2] for segment in trajectories[0].segments],
+                "parents": (ancestry[:, index * width : (index + 1) * width] % width).tolist(),
+            }
+            proposals.append(Proposal(trajectories, diagnostics, self.render and self.render(scene, codes[own])))
+        return proposals
+
+    def _predict(
+        self,
+        scenes: list[Scene],
+        proposer: Proposer,
+        logits: Callable[[Tensor], Tensor],
+        rows: Candidates,
+        codes: np.ndarray,
+    ) -> np.ndarray:
+        """Fills `rows`. Returns [frames, rows]: the row, at the frame's start, from which each descends at its end."""
+
+        def prefixes(frames: int) -> list[np.ndarray]:
+            by_scene = zip(scenes, np.split(codes[:, :frames], len(scenes)), strict=True)
+            return [prefix for scene, own in by_scene for prefix in memory.prefixes(scene, own, self.recent)]
+
+        fixed, instructions = prefixes(0)[:: proposer.width], [scene.instruction for scene in scenes]
+        decoder = branching_decoder(self.policy, fixed, proposer.width, self.budget, instructions)
+        hidden, ancestry = decoder.start(), []
+        _, horizon, size = codes.shape
+        for frame in range(1, horizon + 1):
+            origins = rows.live
+            for written in range(1, size + 1):
+                parents, tokens = rows.grow(logits(hidden))
+                origins = origins[parents]
+                if written < size:
+                    hidden = decoder.advance(parents, tokens)
+            if (committed := proposer.after_frame()) is not None:
+                rows.inherit(committed)
+                parents, origins = parents[committed], origins[committed]
+            ancestry.append(origins)
+            if frame < horizon:
+                # Until the window slides, this adds only the last code and the action.
+                hidden = decoder.rewrite(parents, prefixes(frame))
+        return np.stack(ancestry)
+
+
+def _scenes(requests: Sequence[Request]) -> list[Scene]:
+    scenes = [request.scene for request in requests if request.scene]
+    assert len(scenes) == len(requests)
+    return scenes

@@ -1,0 +1,1 @@
+"""Pixels: codecs between videos and codes, and measures of predicted frames."""
