@@ -51,3 +51,4 @@ docs: .venv
 
 bench: models
 	$(BIN)/python -m benchmarks.step_time
+	$(BIN)/python -m benchmarks.world_search

@@ -22,7 +22,7 @@ A config is a YAML file, or the name of a shipped recipe. `key=value` arguments 
 rlsys train job.yaml run.seed=1 algorithm.name=rec rewards.0.weight=0.5 'rollout.stop=["</answer>"]'
 ```
 
-- Only `model.path`, `data.train` and `rewards` are required.
+- Only `model.path`, `data.train` and `rewards` are required; supervised training needs no rewards.
 - Paths in a file are relative to that file. `run.dir`, and paths on the command line, are relative to the current
   folder.
 - A value may refer to another, as in `${rollout.max_new_tokens}`; write `\\${` for the literal text.

@@ -62,3 +62,33 @@ def configure(settings, tmp_path):
         return rlsys.load_config(settings, [f"run.dir={tmp_path / 'run'}", *given])
 
     return config
+
+
+@pytest.fixture(scope="session")
+def episodes(tmp_path_factory):
+    return worlds.write_episodes(tmp_path_factory.mktemp("episodes"))
+
+
+@pytest.fixture(scope="session")
+def instructed(tmp_path_factory):
+    """Overrides for a world model that already reads its instructions."""
+    model, encoder = worlds.write_model(tmp_path_factory.mktemp("told")), worlds.write_t5(tmp_path_factory.mktemp("t5"))
+    worlds.write_instruction_weights(model)
+    shape = "instruction_layers: [0, 1], instruction_width: 8, instruction_heads: 2"
+    return [f"model.path={model}", f"world={{instruction_encoder: {encoder}, {shape}}}"]
+
+
+@pytest.fixture
+def configure_world(world, episodes, tmp_path):
+    """The config of a small job for a world model, with overrides."""
+    layout = {"frame_codes": worlds.CODES, "context_codes": worlds.CODES, "action_bins": worlds.BINS}
+    settings = {
+        "run": {"dir": str(tmp_path / "run")},
+        "model": {"path": str(world()), "kind": "world"},
+        "world": {"codec": worlds.CODEC, "horizon": 4, "recent": 2, "cache": str(tmp_path / "cache"), **layout},
+        "data": {"train": str(episodes), "eval": str(episodes), "prompts_per_step": 3},
+        "rewards": [{"fn": "neg_mae"}],
+        "rollout": {"proposer": "grouped_beam", "group_size": 4, "diversity_penalty": 2.0},
+        "optimizer": {"lr": 0.01, "eps": 1e-3},
+    }
+    return lambda *overrides: rlsys.load_config(settings, overrides)

@@ -5,10 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from rlsys.data.dataset import demonstration
 from rlsys.learner.engine import STAGE_3, STATES, Rendezvous
 from rlsys.learner.worker import LearnerWorker
+from rlsys.plan import make_plan
 from rlsys.reference import ReferenceWorker
 from rlsys.rollout.worker import RolloutWorker
+from rlsys.trajectory import Request
 from tests import plain, tiny
 
 # Otherwise ZeRO-3 would keep every parameter of a tiny model whole, and never release one as it does for real models.
@@ -47,14 +50,24 @@ def random_rewards(groups, seed):
     return rewards
 
 
+def requests_for(prompts):
+    return [Request(prompt.id, prompt.tokens, seed, prompt.scene) for seed, prompt in enumerate(prompts)]
+
+
 def compare_with_plain(config, rendezvous=None, prompts=3):
     """Trains a fresh batch, a stale one and a fresh one, beside the plain formulas. Returns the learner's metrics."""
+    plan = make_plan(config) if config.is_world or config.algorithm.supervised else None
+    config = plan.config if plan else config
     job, oracle, history = LocalJob(config, rendezvous), plain.Trainer(config), []
     for batch in range(3):
         if batch != 1:
             job.sync()
-        groups = job.rollout.generate(tiny.requests(prompts, batch))
-        rewards = random_rewards(groups, batch)
+        taken = plan and plan.train[batch : batch + prompts]
+        if config.algorithm.supervised:
+            groups, rewards = [demonstration(prompt, config, batch) for prompt in taken], [[0.0]] * prompts
+        else:
+            groups = job.rollout.generate(requests_for(taken) if plan else tiny.requests(prompts, batch))
+            rewards = random_rewards(groups, batch)
         history.append(metrics := job.train(groups, rewards)[0])
         expected = oracle.train(groups, rewards)
         np.testing.assert_allclose([metrics["loss/total"], metrics["grad_norm"]], expected, rtol=1e-3, atol=1e-5)

@@ -1,8 +1,12 @@
 """The methods written out plainly, sharing no code with rlsys: one sequence at a time, whole logits, float64."""
 
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file
 
 
 def load(folder):
@@ -14,16 +18,40 @@ def load(folder):
 
 def forward(model, trajectory, temperature=1.0):
     """Log-probabilities [steps, classes], those of the choices [steps], and last hidden states [steps, width]."""
-    (segment,) = trajectory.segments
-    steps = segment.steps["text"]
+    parts = zip(*(_forward(model, segment, temperature) for segment in trajectory.segments), strict=True)
+    return tuple(map(torch.cat, parts))
+
+
+def _forward(model, segment, temperature):
+    (steps,) = segment.steps.values()
+    model.features = segment.instruction and torch.tensor(segment.instruction.features)
     output = model(torch.tensor(segment.tokens)[None].long(), output_hidden_states=True, use_cache=False)
     at = torch.tensor(steps.positions)
-    every = (output.logits[0, at].double() / temperature).log_softmax(-1)
+    every = (output.logits[0, at, : getattr(model, "codes", None)].double() / temperature).log_softmax(-1)
     return (
         every,
         every[torch.arange(len(at)), torch.tensor(steps.choices[:, 0]).long()],
         output.hidden_states[-1][0, at],
     )
+
+
+def load_for(config):
+    """With a world model's frame codes, and its cross-attention's weights in `.cross`."""
+    model, stored = load(config.model.path), Path(config.model.path, "instruction.safetensors")
+    model.codes = config.world.frame_codes
+    model.cross = {name: w.requires_grad_() for name, w in load_file(stored).items()} if stored.exists() else {}
+
+    def read(index, _, args):
+        if model.features is None:
+            return None
+        q, k, v, o = (model.cross[f"{index}.{name}.weight"] for name in ("query", "key", "value", "output"))
+        x, f = (y / (y.square().mean(-1, keepdim=True) + 1e-6).sqrt() for y in (args[0][0], model.features))
+        heads = zip(*(y.chunk(config.world.instruction_heads, -1) for y in (x @ q.T, f @ k.T, f @ v.T)), strict=True)
+        return args[0] + torch.cat([(a @ b.T / a.shape[1] ** 0.5).softmax(-1) @ c for a, b, c in heads], -1) @ o.T
+
+    for index in config.world.instruction_layers if model.cross else ():
+        model.model.layers[index].register_forward_pre_hook(partial(read, index))
+    return model
 
 
 def kl(log_p, log_q):
@@ -41,8 +69,9 @@ class Trainer:
 
     def __init__(self, config):
         self.config, self.algorithm, self.version = config, config.algorithm, 0
-        self.model, self.reference = load(config.model.path), load(config.model.path).requires_grad_(False)
+        self.model, self.reference = load_for(config), load_for(config).requires_grad_(False)
         self.parameters = {f"policy.model.{name}": p for name, p in self.model.named_parameters()}
+        self.parameters |= {f"policy.instruction.{name}": p for name, p in self.model.cross.items()}
         if self.algorithm.advantage == "gae":
             self.parameters["value_head.weight"] = torch.zeros(1, self.model.config.hidden_size, requires_grad=True)
             self.parameters["value_head.bias"] = torch.zeros(1, requires_grad=True)
@@ -60,13 +89,13 @@ class Trainer:
         """Returns the mean loss and gradient norm of the batch's updates."""
         prepared = [self._prepare(group, own) for group, own in zip(groups, rewards, strict=True)]
         parts = np.array_split(np.arange(len(groups)), self.algorithm.mini_batches)
-        results = []
+        results, most = [], self.config.rollout.max_new_tokens
         for part in parts * self.algorithm.epochs:
             losses = [self._losses(*item) for index in part for item in prepared[index]]
             loss = {
                 "trajectory": sum(x.mean() for x in losses) / len(losses),
                 "token": torch.cat(losses).mean(),
-                "constant": torch.cat(losses).sum() / len(losses) / self.config.rollout.max_new_tokens,
+                "constant": torch.cat(losses).sum() / len(losses) / (len(losses[0]) if self.config.is_world else most),
             }[self.algorithm.reduction]
             self.adam.zero_grad()
             loss.backward()
@@ -86,7 +115,8 @@ class Trainer:
         items = []
         for trajectory, reward in for_each:
             _, own, hidden = forward(self.model, trajectory, self.config.rollout.temperature)
-            sampler = torch.tensor(trajectory.segments[0].steps["text"].logprobs[:, 0]).double()
+            recorded = [steps.logprobs[:, 0] for segment in trajectory.segments for steps in segment.steps.values()]
+            sampler = torch.tensor(np.concatenate(recorded)).double()
             values = None
             if a.advantage == "gae":
                 values, n = self._values(hidden), len(own)
@@ -94,6 +124,8 @@ class Trainer:
                 advantage = [
                     sum((a.gamma * a.gae_lambda) ** (k - t) * errors[k] for k in range(t, n)) for t in range(n)
                 ]
+            elif a.advantage == "supervised":
+                advantage = 1.0
             elif len(scored) < 2 or np.ptp(scored) == 0:
                 advantage = 0.0
             elif a.advantage.endswith(":ranks"):

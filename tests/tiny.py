@@ -73,6 +73,11 @@ def task_rows(count=12):
     return [{"id": f"row-{i}", "prompt": prompt, "answer": "ef"[i % 2]} for i, prompt in enumerate(prompts)]
 
 
+def supervised_rows(count=12):
+    """The completion is the answer, once to three times."""
+    return [row | {"completion": row["answer"] * (1 + i // 4 % 3)} for i, row in enumerate(task_rows(count))]
+
+
 def requests(count, seed=0):
     rng = np.random.default_rng(seed)
     prompts = [[BOS, *rng.integers(3, len(TOKENS), 2 + 3 * (i % 4))] for i in range(count)]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from rlsys.config.schema import Config, ModelConfig, RolloutConfig
 from rlsys.config.world import WorldConfig
@@ -76,7 +77,14 @@ def write_episodes(folder, train=6, held_out=3, change=lambda index, arrays: Non
         change(index, arrays := episode(index))
         np.savez(file := folder / f"{index}.npz", **arrays)
         case = {"id": f"case-{index}", "episode_id": f"episode-{index}", "split": "train" if index < train else "test"}
-        cases.append(case | {"file": file.name, "sha256": hashlib.sha256(file.read_bytes()).hexdigest(), "frames": 8})
+        cases.append(
+            case
+            | {
+                "file": file.name,
+                "sha256": hashlib.sha256(file.read_bytes()).hexdigest(),
+                "frames": len(arrays["images"]),
+            }
+        )
     (folder / "manifest.json").write_text(json.dumps({"schema_version": 1, "dataset": "squares", "cases": cases}))
     return folder
 
@@ -89,8 +97,6 @@ def edit_manifest(folder, edit):
 
 def write_instruction_weights(model, hidden=32, features=12, width=8, layers=(0, 1)):
     """Random ones, since a new cross-attention would change nothing."""
-    from safetensors.torch import save_file
-
     shapes = {"query": (width, hidden), "key": (width, features), "value": (width, features), "output": (hidden, width)}
     generator = torch.Generator().manual_seed(0)
     weights = {f"{n}.{k}.weight": torch.randn(s, generator=generator) / 4 for n in layers for k, s in shapes.items()}

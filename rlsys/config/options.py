@@ -26,7 +26,7 @@ def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], An
         key, value = prefix + spec.name, getattr(section, spec.name)
         if is_dataclass(value):
             yield from leaves(value, f"{key}.")
-        elif isinstance(value, list) and value and is_dataclass(value[0]):
+        elif isinstance(value, list) and not spec.metadata:  # a list of sections, which is no option itself
             for index, item in enumerate(value):
                 yield from leaves(item, f"{key}[{index}].")
         else:

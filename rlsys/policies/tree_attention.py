@@ -58,6 +58,8 @@ class _Blockwise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], rule: LayerRule) -> Tensor:
+        # Node by node, [nodes, heads, size], so that a gather copies whole rows.
+        key, value = (part.transpose(0, 1).contiguous() for part in (key, value))
         ctx.save_for_backward(query, key, value)
         ctx.blocks, ctx.rule = blocks, rule
         return torch.cat([_attend(*_gather(block, query, key, value), block.visible, rule) for block in blocks])
@@ -76,13 +78,20 @@ class _Blockwise(torch.autograd.Function):
                 output = _attend(q, k, v, block.visible, ctx.rule)
             q_grad, k_grad, v_grad = torch.autograd.grad(output, (q, k, v), grad[block.queries])
             query_grad[:, block.queries] = q_grad
-            key_grad.index_add_(1, block.keys, k_grad.to(wide))
-            value_grad.index_add_(1, block.keys, v_grad.to(wide))
-        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None
+            key_grad.index_add_(0, block.keys, k_grad.transpose(0, 1).to(wide))
+            value_grad.index_add_(0, block.keys, v_grad.transpose(0, 1).to(wide))
+        return (
+            query_grad,
+            key_grad.to(key.dtype).transpose(0, 1),
+            value_grad.to(value.dtype).transpose(0, 1),
+            None,
+            None,
+        )
 
 
 def _gather(block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return query[:, block.queries], key.index_select(1, block.keys), value.index_select(1, block.keys)
+    key, value = (part.index_select(0, block.keys).transpose(0, 1) for part in (key, value))
+    return query[:, block.queries], key, value
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rule: LayerRule) -> Tensor:

@@ -14,7 +14,7 @@ def two_ranks_make_the_plain_update(rank, store, cases):
         compare_with_plain(config, Rendezvous(store, rank, 2), prompts)
 
 
-def test_two_ranks_make_the_plain_update(configure, tmp_path):
+def test_two_ranks_make_the_plain_update(configure, configure_world, instructed, tmp_path):
     cases = []
     for stage in range(4):
         common = [f"cluster.learner.zero_stage={stage}", "model.micro_batch_tokens=14"]
@@ -25,6 +25,8 @@ def test_two_ranks_make_the_plain_update(configure, tmp_path):
             (configure(*common, "algorithm={name: gspo, epochs: 2}"), 3),
             # One scored trajectory in all, so one rank has nothing to do.
             (configure(*common, "algorithm.name=ppo", "rollout.group_size=2"), 1),
+            # The second episode has no instruction, and is all that one rank gets.
+            (configure_world(*common, *instructed, "model.activation_checkpointing=true"), 2),
         ]
     spawn(two_ranks_make_the_plain_update, (str(tmp_path / "store"), cases), nprocs=2)
 

@@ -3,11 +3,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from rlsys.rewards.builtin import exact_match
 
 from rlsys import InputError, RunError
-from rlsys.config.schema import RewardConfig
+from rlsys.config.schema import Config, RewardConfig
+from rlsys.rewards.arguments import offer
 from rlsys.rewards.function import Reward, total_rewards
+from rlsys.rewards.text import exact_match
 from rlsys.trajectory import Group, Prompt
 from tests import tiny
 
@@ -15,18 +16,22 @@ PROMPT = Prompt("p-7", np.array([0]), "ask", {"answer": "x", "tags": []})
 GROUP = Group("p-7", 0, "sample", tuple(replace(tiny.completion([0], [n, 1]), text=t) for n, t in ((4, "x"), (5, "y"))))
 
 
+def score(reward, prompt=PROMPT):
+    return reward.score(prompt, offer(prompt, GROUP, None))
+
+
 @pytest.fixture
 def reward(tmp_path):
     def write(source, **settings):
         (tmp_path / "mine.py").write_text(source)
-        return Reward(RewardConfig(f"{tmp_path}/mine.py:f", name="f", **settings), "rewards[0]")
+        return Reward(Config(rewards=[RewardConfig(f"{tmp_path}/mine.py:f", name="f", **settings)]), 0)
 
     return write
 
 
 def test_a_function_gets_trls_arguments(reward):
     function = reward("def f(**given):\n    f.given = given\n    return [1, None]", args={"strict": True})
-    assert function.score(PROMPT, GROUP) == [1.0, None]
+    assert score(function) == [1.0, None]
     assert function._function.given == {
         "prompts": ["ask", "ask"],
         "completions": ["x", "y"],
@@ -35,7 +40,7 @@ def test_a_function_gets_trls_arguments(reward):
         "tags": [[], []],
         "strict": True,
     }
-    function.score(replace(PROMPT, content=[{"role": "user", "content": "ask"}]), GROUP)
+    score(function, replace(PROMPT, content=[{"role": "user", "content": "ask"}]))
     assert function._function.given["completions"][1] == [{"role": "assistant", "content": "y"}]
 
 
@@ -51,7 +56,7 @@ def test_a_function_gets_trls_arguments(reward):
 )
 def test_forms_that_users_write(reward, tmp_path, source):
     (tmp_path / "beside.py").write_text("def g(**_): return [1, 0]")
-    assert reward(source).score(PROMPT, GROUP) == [1.0, 0.0]
+    assert score(reward(source)) == [1.0, 0.0]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +73,7 @@ def test_forms_that_users_write(reward, tmp_path, source):
 )
 def test_a_failure_names_the_prompt(reward, body, cause):
     with pytest.raises(RunError, match=f"the reward f, on prompt 'p-7', {re.escape(cause)}"):
-        reward(f"def f(completions):\n    {body}").score(PROMPT, GROUP)
+        score(reward(f"def f(completions):\n    {body}"))
 
 
 @pytest.mark.parametrize(
@@ -90,12 +95,12 @@ def test_an_async_function_keeps_its_event_loop(reward):
         "import asyncio\nseen = []\nasync def f():\n    seen.append(asyncio.get_running_loop())\n"
         "    return [len(seen), len(set(seen))]"
     )
-    assert [function.score(PROMPT, GROUP) for _ in range(2)] == [[1, 1], [2, 1]]
+    assert [score(function) for _ in range(2)] == [[1, 1], [2, 1]]
 
 
 def test_an_answer_that_a_built_in_cannot_read_is_found_before_the_run():
     with pytest.raises(InputError, match="rows, row 2: exact_match needs text or a number"):
-        Reward(RewardConfig("exact_match"), "").check([PROMPT, replace(PROMPT, columns={"answer": ["x"]})], "rows")
+        Reward(Config(rewards=[RewardConfig("exact_match")]), 0).check([PROMPT, replace(PROMPT, columns={"answer": ["x"]})], "rows")
 
 
 def test_built_in_rewards():

@@ -1,0 +1,157 @@
+import hashlib
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from rlsys import InputError
+from rlsys.data.scenes import bin_actions, with_shuffled_actions
+from rlsys.plan import make_plan
+from rlsys.vision.codec import Codec
+from tests import worlds
+
+
+@pytest.fixture
+def plan(configure_world, tmp_path):
+    """Of fresh episodes, after `arrays` has changed the third, and `manifest` their manifest."""
+
+    def make(*overrides, arrays=None, manifest=None):
+        folder = worlds.write_episodes(tmp_path / "e", change=lambda i, own: arrays and i == 2 and own.update(arrays))
+        worlds.edit_manifest(folder, manifest or (lambda _: None))
+        return make_plan(configure_world(f"data.train={folder}/manifest.json", f"data.eval={folder}", *overrides))
+
+    return make
+
+
+def test_a_scene_has_the_published_layout(plan):
+    made, real = plan("world.clip_stride=2", "eval.horizons=[2, 6]"), worlds.episode(1)
+    assert [prompt.id for prompt in made.train[:4]] == ["case-0", "case-0@2", "case-1", "case-1@2"]
+    assert [(prompt.id, prompt.scene.horizon) for prompt in made.held_out] == [(f"case-{n}", 6) for n in (6, 7, 8)]
+    prompt, codes = made.train[3], (real["images"][:, 7::8, 7::8, 0] // 255 * 6).reshape(8, 4)
+    assert prompt.tokens.tolist() == [*(7 + codes[2]), *codes[3], *(14 + 3 * real["actions"][3])]
+    assert prompt.scene.actions.tolist() == (14 + 3 * real["actions"][2:7]).tolist()
+    assert (prompt.clip.start, prompt.clip.stop, prompt.target) == (2, 8, None)
+    assert made.config.world.action_ranges == [[0, 1], [0, 1]] and not made.background[1:].any()
+
+
+def test_action_bins():
+    values = np.array([[-9, 5], [-1, 5], [-0.01, 5], [0.01, 5], [1, 5], [9, 6]], np.float32)
+    assert bin_actions(values, [[-1, 1], [5, 5]], 256).T.tolist() == [[0, 0, 126, 129, 255, 255], [0] * 5 + [255]]
+
+
+def test_shuffling_gives_each_scene_the_actions_of_another(plan):
+    own = plan().held_out
+    for prompt, shuffled, donor in zip(own, with_shuffled_actions(own), [*own[1:], own[0]], strict=True):
+        assert shuffled.scene.actions is donor.scene.actions and shuffled.clip == prompt.clip
+        assert shuffled.tokens.tolist() == [*prompt.tokens[:-2], *donor.tokens[-2:]]
+
+
+def test_encoded_episodes_are_cached_by_content_and_codec(plan, configure_world, tmp_path, monkeypatch):
+    calls, encode = [], Codec.encode
+    monkeypatch.setattr(Codec, "encode", lambda self, videos: calls.append(1) or encode(self, videos))
+
+    def again(*overrides):
+        calls.clear()
+        made = make_plan(configure_world(f"data.train={tmp_path}/moved", "data.eval=null", *overrides))
+        return len(calls) - 1, [prompt.tokens.tolist() for prompt in made.train]  # less the codec's trial
+
+    first = [prompt.tokens.tolist() for prompt in plan().train]
+    shutil.move(tmp_path / "e", tmp_path / "moved")
+    assert again() == (0, first)
+    assert again("world.codec_args={classes: 5}")[0] == again("world.horizon=3")[0] == 6
+    (tmp_path / "moved/3.npz").write_bytes(b"changed")
+    with pytest.raises(InputError, match=r"3\.npz does not have the sha256"):
+        again()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"images": np.zeros((8, 16, 16, 3), np.float32)}, "images must be uint8"),
+        ({"images": np.zeros((8, 3, 16, 16), np.uint8)}, r"not uint8 \[8, 3, 16, 16\]"),
+        ({"images": np.zeros((8, 16, 24, 3), np.uint8)}, r"frames of \[16, 24, 3\], and .*0.npz of \[16, 16, 3\]"),
+        ({"actions": np.zeros((7, 2), np.float32)}, r"actions must be numbers \[8, n\]"),
+        ({"actions": np.zeros((8, 3), np.float32)}, r"actions of \[3\]"),
+        ({"actions": np.full((8, 2), np.nan)}, "not finite"),
+        ({"instruction": np.array(["a", "b"])}, "must be one text"),
+        ({"instruction": np.array({"pickled": 1})}, "allow_pickle=False"),
+    ],
+)
+def test_a_bad_episode_is_refused_with_its_file(plan, arrays, message):
+    with pytest.raises(InputError, match=rf"data.train: .*2\.npz.*{message}"):
+        plan(arrays=arrays)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"file": "../outside.npz"}, "case 2: the file '../outside.npz' leads outside"),
+        ({"file": "/etc/hostname"}, "leads outside"),
+        ({"file": "link.npz"}, "leads outside"),
+        ({"file": "none.npz"}, "none.npz is missing"),
+        ({"file": "text.npz", "sha256": hashlib.sha256(b"text").hexdigest()}, "text.npz: File is not a zip"),
+        ({"sha256": "0" * 64}, "1.npz does not have the sha256"),
+        ({"sha256": "abc"}, "64 hexadecimal"),
+        ({"frames": 5}, "'case-1' has 5 frames, and a horizon of 4 needs 6"),
+        ({"frames": 7}, "1.npz has 8 frames, and the manifest says 7"),
+        ({"frames": "8"}, "case 2: frames must be a whole number"),
+        ({"id": "case-0"}, "'case-0' stands twice"),
+        ({"episode_id": "episode-7"}, "held-out case 'case-7' has the same episode_id.* training case 'case-1'"),
+    ],
+)
+def test_a_bad_case_is_refused(plan, tmp_path, change, message):
+    (tmp_path / "e").mkdir()
+    (tmp_path / "e/link.npz").symlink_to(tmp_path / "outside.npz")
+    (tmp_path / "e/text.npz").write_text("text")
+    with pytest.raises(InputError, match=f"data.train: .*{message}"):
+        plan(manifest=lambda manifest: manifest["cases"][1].update(change))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"schema_version": 2}, "schema_version is 2"), ({"cases": None}, "a list of cases"), ({"cases": []}, "no case")],
+)
+def test_a_bad_manifest_is_refused(plan, change, message):
+    with pytest.raises(InputError, match=message):
+        plan(manifest=lambda manifest: manifest.update(change))
+
+
+def test_two_manifests_may_not_share_an_episode_under_other_names(configure_world, episodes, tmp_path):
+    other = shutil.copytree(episodes, tmp_path / "other")
+    case = json.loads((other / "manifest.json").read_text())["cases"][3] | {
+        "id": "x",
+        "episode_id": "y",
+        "split": "val",
+    }
+    worlds.edit_manifest(other, lambda manifest: manifest.update(cases=[case]))
+    with pytest.raises(InputError, match=r"data.eval: the held-out case 'x' has the same content as .* 'case-3'"):
+        make_plan(configure_world(f"data.eval={other}"))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("world.codec=null", "world.codec: is required"),
+        ("world.codec_args={fault: nothing}", "returned a NoneType, with no tokenize"),
+        ("world.codec_args={fault: raises}", "world.codec: tokenize failed with ZeroDivisionError"),
+        ("world.codec_args={fault: floats}", "must return whole numbers .* not torch.float32"),
+        ("world.codec_args={fault: short}", "detokenize must return .* with frame 0"),
+        ("world.codec_args={fault: small}", r"decodes frames of \[16, 8, 3\], but the episodes have \[16, 16, 3\]"),
+        ("world.codec_args={classes: 9}", "world.frame_codes: is 7, but the codec gives codes from 0 to 8"),
+        ("world.codec_args={context: [32, 16]}", "world.recent: a frame with its memory has 533 tokens, over"),
+        ("world.action_bins=5", r"the model has 18 tokens.* need 7 \+ 7 \+ 5"),
+        ("world.action_ranges=[[0, 1]]", "has 1 ranges, for actions of 2 values"),
+        ("world.action_ranges=[[1, 0]]", r"each must be a finite \[low, high\]"),
+        ("eval.horizons=[7]", "data.eval: .* a horizon of 7 needs 9"),
+        ("rewards=[{fn: exact_match}]", "not built in for model.kind world"),
+        ("rewards=[{fn: neg_mae, name: mae}]", "'mae' is taken"),
+        ("rollout.max_new_tokens=9", "rollout.max_new_tokens: is for text"),
+        ("model.kind=text", "world.codec: is for world models"),
+        ("algorithm.importance_cap=2", "algorithm.importance_cap: .* the proposer grouped_beam has none"),
+        ("algorithm={name: rec, weight: importance_sampling}", "algorithm.weight: .* grouped_beam has none"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_its_key(configure_world, override, message):
+    with pytest.raises(InputError, match=message):
+        make_plan(configure_world(override))

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from rlsys import InputError
+from rlsys.data.dataset import demonstration
+from rlsys.model_files import locate_model
+from rlsys.plan import make_plan
+from rlsys.policies.tokenizer import Tokenizer
+from tests import plain, tiny
+from tests.local import LocalJob, compare_with_plain
+
+
+@pytest.fixture
+def supervised(configure, tmp_path):
+    def config(rows, *overrides):
+        return configure(
+            f"data.train={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}", "algorithm.name=sft", *overrides
+        )
+
+    return config
+
+
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_the_update_is_the_plain_one(supervised, beta):
+    compare_with_plain(supervised(tiny.supervised_rows(), f"algorithm.reference.beta={beta}"), prompts=6)
+
+
+def test_the_loss_is_transformers_own_on_the_completion_and_its_end_token(supervised, model):
+    chat = {"prompt": [{"role": "user", "content": "ef"}], "completion": [{"role": "assistant", "content": "g"}]}
+    plan = make_plan(
+        supervised([{"prompt": "c a", "completion": "ab e"}, chat, {"prompt": "d", "completion": ""}], "rewards=[]")
+    )
+    assert [[tiny.TOKENS[t] for t in p.target] for p in plan.train] == [
+        ["ab", " ", "e", "</s>"],
+        ["g", "</s>"],
+        ["</s>"],
+    ]
+    assert plan.roles == ("learner",)
+    total = 0
+    for prompt in plan.train:
+        ids, labels = [*prompt.tokens, *prompt.target], [*[-100] * len(prompt.tokens), *prompt.target]
+        total += plain.load(model())(torch.tensor([ids]).long(), labels=torch.tensor([labels]).long()).loss * len(
+            prompt.target
+        )
+    groups = [demonstration(prompt, plan.config, 0) for prompt in plan.train]
+    assert LocalJob(plan.config).train(groups, [[0.0]] * 3)[0]["loss/total"] == pytest.approx(
+        total.item() / 7, abs=1e-5
+    )
+
+
+def test_a_chat_completion_ends_as_the_template_ends_a_turn(model):
+    real = Tokenizer(locate_model("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    chat = [{"role": "user", "content": "hi"}]
+    assert real.decode(real.encode_completion(chat, "Hello.", {}), special=True) == "Hello.<|im_end|>"
+    other = Tokenizer(model())
+    other.end_ids.append(tiny.TOKENS.index(":"))
+    assert [other.decode(other.encode_completion(p, "e", {}), special=True) for p in (chat, "a")] == ["e:", "e</s>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "override", "message"),
+    [
+        ({}, "run.seed=0", "row 1: supervised training needs a 'completion'.*has none"),
+        ({"completion": 7}, "run.seed=0", "row 1: .* not 7"),
+        ({"completion": [{"role": "user", "content": "a"}]}, "run.seed=0", "one assistant message"),
+        ({"completion": "e" * 600}, "run.seed=0", r"its completion \(601\) are over the model's 512"),
+        ({"completion": "e"}, "sync.offset=1", "sync.offset: has no meaning in supervised"),
+        ({"completion": "e"}, "rollout.proposer=beam", "rollout.proposer: has no meaning"),
+        ({"completion": "e"}, "algorithm.importance_cap=2", "algorithm.importance_cap: .* given steps have none"),
+    ],
+)
+def test_refusals(supervised, row, override, message):
+    with pytest.raises(InputError, match=message):
+        make_plan(supervised([{"prompt": "a"} | row], override))

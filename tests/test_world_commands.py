@@ -1,0 +1,89 @@
+import json
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import rlsys
+from rlsys.cli import main
+from rlsys.episodes import read_episode, read_manifest
+from rlsys.plan import make_plan
+from rlsys.vision.fsq import FSQCodec
+from tests import worlds
+
+
+def world(*arguments):
+    return main(["world", *map(str, arguments)])
+
+
+def test_a_recorded_action_leads_from_its_frame_to_the_next(tmp_path, monkeypatch):
+    seeds, reset = [], gymnasium.Wrapper.reset
+    monkeypatch.setattr(gymnasium.Wrapper, "reset", lambda env, **given: seeds.append(given) or reset(env, **given))
+    options = ("--episodes", 1, "--held-out", 1, "--frames", 4, "--size", 250, "--crop", 0.5, "--repeat", 3)
+    assert world("record", "Pendulum-v1", tmp_path / "e", *options, "--env-args", '{"g": 2}') == 0
+    first, second = read_manifest(tmp_path / "e")
+    assert first.train and not second.train
+    episode, env = read_episode(first.file, first.sha256), gymnasium.make("Pendulum-v1", g=2, render_mode="rgb_array")
+    env.reset(**seeds[0])
+    for image, action in zip(episode.images, episode.actions, strict=True):
+        assert np.array_equal(image, env.render()[125:375, 125:375])
+        for _ in range(3):
+            env.step(action)
+
+
+def test_episodes_that_end_early_are_left_out_and_counted(tmp_path, capsys):
+    assert world("record", "CartPole-v1", tmp_path / "e", "--episodes", 3, "--held-out", 0, "--frames", 25) == 0
+    assert "more ended too early" in capsys.readouterr().out
+    case = read_manifest(tmp_path / "e")[2]
+    assert set(read_episode(case.file, case.sha256).actions.ravel()) == {0, 1}
+
+
+def test_a_codec_learns_and_a_new_model_needs_no_other_setting(tmp_path, episodes):
+    codec, model = tmp_path / "codec", tmp_path / "model"
+    assert world("codec", episodes, codec, "--patch", 8, "--levels", "4,3", "--channels", 8, "--steps", 150) == 0
+    loaded, video = FSQCodec.load(codec, "codec"), torch.tensor(worlds.episode(50)["images"][None]).movedim(-1, 2) / 255
+    context, frames = loaded.tokenize(video)
+    assert (context.shape, frames.shape) == ((1, 1, 4), (1, 7, 4))
+    torch.testing.assert_close(loaded.detokenize(context, frames)[0], loaded(video[0]))
+    assert (loaded.detokenize(context, frames) - video).square().mean() < video.var() / 10
+    assert Image.open(codec / "preview.png").size == (12 * 96, 2 * 96)
+
+    assert world("model", codec, model, "--layers", 1, "--width", 16, "--action-bins", 5) == 0
+    given = [f"model.path={model}", f"data.train={episodes}", f"run.dir={tmp_path}/run", f"world.cache={tmp_path}"]
+    for recipe in ("world-sft", "world"):
+        settings = make_plan(rlsys.load_config(recipe, given)).config.world
+        assert (settings.frame_codes, settings.context_codes, settings.action_bins) == (12, 12, 5)
+    assert json.loads((model / "config.json").read_text())["vocab_size"] == 29
+    with pytest.raises(rlsys.InputError, match=r"model.kind: .* is a world model"):
+        make_plan(rlsys.load_config("quickstart", given[:1]))
+
+    (model / "world.json").write_text('{"format_version": 2}')
+    with pytest.raises(rlsys.InputError, match=r"world.json has format 2"):
+        make_plan(rlsys.load_config("world", given))
+
+
+def test_every_code_has_its_own_digits():
+    codec, seen = FSQCodec(2, 2, 2, [7, 5, 5, 5, 5], 4), []
+    codec.decoder.register_forward_pre_hook(lambda _, latents: seen.append(latents[0].flatten(1)))
+    codec.detokenize(torch.zeros(1, 1, 1).long(), torch.arange(1, 4375).view(1, -1, 1))
+    assert len(seen[0].unique(dim=0)) == codec.classes == 4375 and (seen[0].min(), seen[0].max()) == (-1, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("record NoSuch-v0 NEW", "cannot make the environment NoSuch-v0"),
+        ('record Pendulum-v1 NEW --env-args {"colour":1}', "colour"),
+        ("record CartPole-v1 NEW --frames 3 --repeat 99", "200 episodes of CartPole-v1 in a row ended before 3 frames"),
+        ("record Pendulum-v1 EPISODES", "exists; name a new folder"),
+        ("codec EPISODES NEW --patch 32", "a power of two that divides 16 and 16, not 32"),
+        ("codec EPISODES/0.npz NEW", "0.npz"),
+        ("model EPISODES NEW", "codec.json is missing"),
+        ("model EPISODES NEW --width 30", "--width: must be a multiple"),
+    ],
+)
+def test_refusals_leave_nothing_behind(tmp_path, episodes, capsys, arguments, message):
+    assert world(*arguments.replace("NEW", f"{tmp_path}/new").replace("EPISODES", str(episodes)).split()) == 2
+    assert message in capsys.readouterr().err and not any(tmp_path.iterdir())
