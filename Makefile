@@ -1,18 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: .venv models quickstart world test lint docs bench
+.PHONY: .venv models quickstart world interleaved vision-language test lint docs bench
 
 .venv: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("rlsys needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench,world,lpips]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench,world,lpips,digits]'
 	touch $@
 
 models: .venv
 	$(BIN)/python -c 'from rlsys.model_files import locate_model; locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")'
+	$(BIN)/python -c 'from rlsys.model_files import locate_model; locate_model("HuggingFaceTB/SmolVLM-256M-Instruct")'
 
 quickstart: models
 	$(BIN)/rlsys train quickstart
@@ -36,6 +37,26 @@ $(START)/random: | $(START)/codec
 
 $(START)/sft/model: | $(START)/random
 	$(BIN)/rlsys train world-sft model.path=$(START)/random $(EPISODES)
+
+DIGITS := runs/digits
+
+interleaved: $(DIGITS)/sft/model
+	$(BIN)/rlsys train interleaved model.path=$< data.train=$(DIGITS)/data/draw.jsonl data.eval=$(DIGITS)/data/draw.jsonl
+
+vision-language: models | $(DIGITS)/data
+	$(BIN)/rlsys train vision-language data.train=$(DIGITS)/data/read.jsonl data.eval=$(DIGITS)/data/read-held-out.jsonl
+
+$(DIGITS)/data: | .venv
+	$(BIN)/python -m rlsys.examples.digits $@
+
+$(DIGITS)/codec: | $(DIGITS)/data
+	$(BIN)/rlsys interleaved codec $(DIGITS)/data/images $@ --size 8 --patch 4 --bits 8 --batch 64 --steps 1500
+
+$(DIGITS)/random: | $(DIGITS)/codec
+	$(BIN)/rlsys interleaved model $(DIGITS)/data/base $(DIGITS)/codec $@
+
+$(DIGITS)/sft/model: | $(DIGITS)/random
+	$(BIN)/rlsys train interleaved-sft model.path=$(DIGITS)/random data.train=$(DIGITS)/data/drawn.jsonl
 
 test: models
 	$(BIN)/pytest

@@ -9,13 +9,17 @@ if TYPE_CHECKING:
     from rlsys import objectives
     from rlsys.api import TrainResult, check, evaluate, export, train
     from rlsys.config import Config, load_config
+    from rlsys.policies.interleaved import BitLayers
     from rlsys.rewards.function import RewardFunction
-    from rlsys.vision.codec import VideoCodec
+    from rlsys.vision.image_codec import ImageCodec
+    from rlsys.vision.video_codec import VideoCodec
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BitLayers",
     "Config",
+    "ImageCodec",
     "InputError",
     "RewardFunction",
     "RunError",
@@ -30,10 +34,12 @@ __all__ = [
 ]
 
 _HOMES = {
+    "BitLayers": "policies.interleaved",
     "Config": "config",
+    "ImageCodec": "vision.image_codec",
     "load_config": "config",
     "RewardFunction": "rewards.function",
-    "VideoCodec": "vision.codec",
+    "VideoCodec": "vision.video_codec",
 }
 
 

@@ -18,8 +18,8 @@ from rlsys.learner.storage import export_model
 from rlsys.loop import Loop
 from rlsys.outcomes import ScoredGroup
 from rlsys.plan import Plan, make_plan
-from rlsys.reporting.gifs import write_gifs
 from rlsys.reporting.overview import describe
+from rlsys.reporting.pictures import write_pictures
 from rlsys.reporting.rows import control_metrics, eval_metrics, eval_sample_rows
 from rlsys.reporting.terminal import Terminal
 from rlsys.runs.checkpoints import Checkpoint
@@ -74,7 +74,7 @@ def train(config: ConfigSource) -> TrainResult:
 def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]:
     """Scores `data.eval`, and returns `step` and the `eval/` metrics.
 
-    For a world model it adds the `control/` metrics, and writes GIFs into `run.dir`.
+    For a world model it adds the `control/` metrics. Predicted videos and drawn images are saved in `run.dir`.
 
     It uses the checkpoint of `step` in `run.dir`, where 0 is `model.path` itself. By default that is the newest
     checkpoint if the folder holds a run that started from `model.path`, and otherwise 0.
@@ -98,8 +98,8 @@ def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]
         groups, controls = run_to_end(work(connection, placements))
     row = {"step": checkpoint.step if checkpoint else 0} | eval_metrics(groups) | control_metrics(controls)
     terminal.results([row], list(eval_sample_rows(groups, row["step"])), plan.held_out)
-    if write_gifs(gifs := folder.gifs(row["step"]), groups):
-        terminal.say(f"Real and predicted frames are in {gifs}")
+    if write_pictures(pictures := folder.pictures(row["step"], plan.identity), groups):
+        terminal.say(f"Pictures are in {pictures}")
     return row
 
 

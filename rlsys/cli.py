@@ -10,8 +10,8 @@ from contextlib import redirect_stdout
 
 import rlsys
 from rlsys.errors import InputError, RunError, printable
+from rlsys.preparation.commands import KINDS, add_commands, run_command
 from rlsys.signals import Stopped
-from rlsys.world_commands import add_world_commands, run_world_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,8 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: argparse.Namespace, more_overrides: list[str]) -> None:
-    if arguments.command == "world":
-        run_world_command(arguments)
+    if arguments.command in KINDS:
+        run_command(arguments)
         return
     if arguments.command == "export":
         rlsys.export(arguments.run_dir, arguments.destination, step=arguments.step)
@@ -71,6 +71,5 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("run_dir", metavar="RUN_DIR")
     export.add_argument("destination", metavar="NEW_FOLDER")
     export.add_argument("--step", type=int, help="the checkpoint (default: the newest)")
-    purpose = "prepare a world model: record episodes, train a codec, make a model"
-    add_world_commands(commands.add_parser("world", help=purpose, description=purpose))
+    add_commands(commands.add_parser)
     return parser

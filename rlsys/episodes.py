@@ -38,10 +38,14 @@ class Case:
 
     id: str | int
     episode: tuple[str, str]  # the data set's name, and the episode's id in it
-    train: bool
+    split: str
     file: Path
     sha256: str
     frames: int
+
+    @property
+    def train(self) -> bool:
+        return self.split == TRAIN
 
 
 @dataclass(frozen=True)
@@ -123,8 +127,8 @@ def _case(entry: Any, folder: Path, dataset: str) -> Case:
     file = (folder / entry["file"].replace("\\", "/")).resolve()
     if not file.is_relative_to(folder):
         raise ValueError(f"the file {entry['file']!r} leads outside {folder}")
-    train = entry["split"].strip().lower() in (TRAIN, "training")
-    return Case(entry["id"], (dataset, str(entry["episode_id"])), train, file, sha256, entry["frames"])
+    split = entry["split"].strip().lower()
+    return Case(entry["id"], (dataset, str(entry["episode_id"])), split, file, sha256, entry["frames"])
 
 
 def _episode(content: bytes) -> Episode:

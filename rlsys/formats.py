@@ -1,4 +1,4 @@
-"""The versions of what rlsys stores. docs/runs.md and docs/world-models.md describe the formats."""
+"""The versions of what rlsys stores. The manual describes each format."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ from rlsys.errors import InputError
 RUN_FORMAT = 1
 CHECKPOINT_FORMAT = 1
 WORLD_FORMAT = 1
+INTERLEAVED_FORMAT = 1
 CODEC_FORMAT = 1
 CACHE_FORMAT = 1  # part of each cached file's name, so another format is a miss
 

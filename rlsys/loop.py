@@ -13,7 +13,7 @@ from rlsys.cluster.pool import cancel
 from rlsys.cluster.workers import Workers
 from rlsys.outcomes import Batch
 from rlsys.plan import Plan
-from rlsys.reporting.gifs import write_gifs
+from rlsys.reporting.pictures import write_pictures
 from rlsys.reporting.rows import batch_metrics, eval_metrics, eval_sample_rows, sample_rows, search_rows
 from rlsys.reporting.terminal import Terminal
 from rlsys.runs.checkpoints import Checkpoint
@@ -88,7 +88,7 @@ class Loop:
             groups = await self._evaluator.evaluate(await self._learners.publish(step))
             given = [demonstrate(self._plan.config, p, step) for p in self._plan.held_out if p.target is not None]
             loss = {"eval/loss": await self._learners.loss(given)} if given else {}
-            write_gifs(self._folder.gifs(step), groups)
+            write_pictures(self._folder.pictures(step), groups)
         self._log_samples(EVAL_SAMPLES, eval_sample_rows(groups, step))
         return eval_metrics(groups) | loss
 

@@ -12,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 
 from rlsys.errors import InputError
 
-_WANTED = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "instruction.safetensors", "codec/*"]
+_WANTED = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "codec/*"]
+_EXTRA_WEIGHTS = ["bits.safetensors", "instruction.safetensors"]
 _SAMPLE_BYTES = 1 << 20
 
 
@@ -40,7 +41,7 @@ def parameter_counts(folder: Path) -> Counter[str]:
 def model_fingerprint(folder: Path) -> str:
     """Tells models apart by their config and the head, middle and tail of each weight file: quick at any size."""
     digest = hashlib.sha256((folder / "config.json").read_bytes())
-    for file in _weight_files(folder):
+    for file in [*_weight_files(folder), *(folder / name for name in _EXTRA_WEIGHTS if (folder / name).exists())]:
         size = file.stat().st_size
         with file.open("rb") as stream:
             for offset in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
@@ -51,15 +52,17 @@ def model_fingerprint(folder: Path) -> str:
 
 def _from_hub(name: str, key: str) -> Path:
     try:
-        cached = Path(snapshot_download(name, allow_patterns=_WANTED, local_files_only=True))
-        if not _missing(cached) and any(cached.glob("tokenizer*")):
+        cached = Path(snapshot_download(name, allow_patterns=_WANTED + _EXTRA_WEIGHTS, local_files_only=True))
+        # Another program may have fetched the weights alone.
+        needs_none = key == "world.vgg" or (cached / "world.json").exists()
+        if not _missing(cached) and (needs_none or any(cached.glob("tokenizer*"))):
             return cached
     except HFValidationError:
         raise InputError(f"{key}: no folder {name}") from None
     except LocalEntryNotFoundError:
         pass  # not cached: download it
     try:
-        return Path(snapshot_download(name, allow_patterns=_WANTED))
+        return Path(snapshot_download(name, allow_patterns=_WANTED + _EXTRA_WEIGHTS))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{key}: {name} is not a folder, and the hub did not supply it: {cause}") from error

@@ -1,12 +1,10 @@
-"""What the driver knows of generated groups: texts and rewards, and no tensors but a few videos to draw."""
+"""What the driver knows of generated groups: texts and rewards, and no tensors but a few pictures to save."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from rlsys.trajectory import Group, Prompt
+from rlsys.trajectory import Group, Pixels, Prompt
 
 _TIE = 1e-6
 
@@ -32,7 +30,7 @@ class ScoredGroup:
     trained: list[float | None]  # the rewards again, with None for each trajectory that training leaves out
     diagnostics: Mapping[str, Any] = field(default_factory=dict)  # the proposer's
     measures: Mapping[str, float] = field(default_factory=dict)  # of a held-out video
-    video: np.ndarray | None = None  # [frames, height, width, 3]
+    pixels: Pixels | None = None
 
     @property
     def tied(self) -> bool:

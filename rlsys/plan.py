@@ -1,16 +1,19 @@
 """Everything that can be checked and worked out before Ray starts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
 import numpy as np
 
 from rlsys.config import Config
+from rlsys.config.checks import check_kind
 from rlsys.data.prompts import load_texts
 from rlsys.data.scenes import load_scenes
 from rlsys.learner.algorithm import Algorithm
 from rlsys.model_files import locate_model, model_fingerprint, parameter_counts
+from rlsys.policies.model_config import model_kind
 from rlsys.rewards.function import load_rewards
 from rlsys.rewards.measures import check_measures
 from rlsys.runs.folder import RunFolder
@@ -26,6 +29,7 @@ class Plan:
     parameters: int
     identity: dict[str, Any]
     background: np.ndarray | None = None  # of a world model's episodes
+    notes: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -38,9 +42,10 @@ class Plan:
 
 def make_plan(config: Config) -> Plan:
     """Raises InputError for a bad model, data file or function."""
+    folder = locate_model(config.model.path)
+    check_kind(config := replace(config, model=replace(config.model, kind=model_kind(config, folder))))
     rewards = load_rewards(config)
     Algorithm(config).rehearse()
-    folder = locate_model(config.model.path)
     # A resumed run keeps the time of its first start, so that its prompts stay the same.
     record = RunFolder(config.run.dir).record()
     started = record["identity"]["started"] if record else datetime.now().isoformat(timespec="seconds")
@@ -55,4 +60,6 @@ def make_plan(config: Config) -> Plan:
         for reward in rewards if prompts else ():
             reward.check(prompts, f"data.{split}: {getattr(config.data, split)}")
     identity = run_identity(data.config, {**data.fingerprints, "model.path": model_fingerprint(folder)})
-    return Plan(data.config, data.train, data.held_out, parameters, identity | {"started": started}, data.background)
+    return Plan(
+        data.config, data.train, data.held_out, parameters, identity | {"started": started}, data.background, data.notes
+    )

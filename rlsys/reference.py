@@ -1,6 +1,6 @@
 """What a reference actor does: it scores trajectories with the starting model, which never changes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from itertools import islice
 from typing import Any
@@ -13,6 +13,7 @@ from rlsys.arrays import to_array
 from rlsys.config import Config
 from rlsys.policies.head import Head
 from rlsys.policies.loading import load_policy
+from rlsys.policies.packing import MicroBatch, PackedBatch
 from rlsys.policies.payload import Payload, choose_payload
 from rlsys.trajectory import Group, ReferenceScores
 
@@ -37,11 +38,11 @@ class ReferenceWorker:
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         packed = self.policy.pack(trajectories, self._budget)
         results: dict[str, Tensor] = {}
-        for micro in packed.micro_batches:
-            hidden = self.policy(micro.tree)
+        for micro, hidden in self._passes(packed):
             for kind, rows in micro.rows.items():
                 table = packed.tables[kind]
-                part = _form(self._payloads[kind], self._heads[kind], hidden[micro.nodes[kind]], table.choices[rows])
+                states = self.policy.head_input(kind, hidden[micro.nodes[kind]])
+                part = _form(self._payloads[kind], self._heads[kind], states, table.choices[rows])
                 if kind not in results:
                     results[kind] = torch.empty(len(table), *part.shape[1:], dtype=part.dtype)
                 results[kind][rows.cpu()] = part.cpu()
@@ -51,6 +52,13 @@ class ReferenceWorker:
         }
         scores = ({kind: parts[index] for kind, parts in pieces.items()} for index in range(len(trajectories)))
         return [list(islice(scores, len(group.trajectories))) for group in groups]
+
+    def _passes(self, packed: PackedBatch) -> Iterator[tuple[MicroBatch, Tensor]]:
+        """An image is encoded once, even where its group takes several passes."""
+        with self.policy.holding(
+            {k: held for micro in packed.micro_batches for k, held in micro.tree.contents.items()}
+        ):
+            yield from ((micro, self.policy(micro.tree)) for micro in packed.micro_batches)
 
 
 def _form(payload: Payload, head: Head, hidden: Tensor, choices: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ They hold NumPy arrays, which cross the object store without a copy. Never write
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ VISUAL = "visual"
 
 PromptId = str | int
 Messages = list[dict[str, Any]]
+Pixels = Sequence[np.ndarray]  # for each trajectory its frames or images, float32 [count, height, width, 3] in [0, 1]
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,15 @@ class Clip:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """An image in a prompt."""
+
+    key: int  # of its content; the ids of its positions follow from it
+    source: Path | bytes  # the file as the user gave it, not its pixels
+    features: tuple[np.ndarray, np.ndarray | None] | None = None  # a frozen tower's, which take the place of the source
+
+
+@dataclass(frozen=True)
 class Prompt:
     """One row of data, or one clip of an episode."""
 
@@ -62,7 +72,8 @@ class Prompt:
     columns: Mapping[str, Any]  # only rewards may see these
     scene: Scene | None = None
     clip: Clip | None = None
-    target: np.ndarray | None = None  # for supervised training: tokens [steps], or codes [horizon, codes a frame]
+    target: Segment | np.ndarray | None = None  # for supervised training; a scene's is codes [horizon, codes a frame]
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,7 @@ class Request:
     tokens: np.ndarray  # [length]
     seed: int
     scene: Scene | None = None
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,12 +104,13 @@ class Segment:
     """One causal sequence with positions from 0: a completion with its prompt, or a frame with its memory.
 
     Prefixes are shared wherever `tokens` are equal, so an input that is not a token (a step of bits, an image
-    patch) must get an id that names its content.
+    patch) has an id that names its content (`rlsys.contents`).
     """
 
     tokens: np.ndarray  # [length], forced and chosen inputs alike
     steps: Mapping[str, Steps]  # by kind
     instruction: Instruction | None = None
+    contents: Mapping[int, Picture | np.ndarray] = field(default_factory=dict)  # by key: an image, or a step's bits
 
     @classmethod
     def continuing(
@@ -107,10 +120,11 @@ class Segment:
         chosen: np.ndarray,
         logprobs: np.ndarray,
         instruction: Instruction | None = None,
+        pictures: Sequence[Picture] = (),
     ) -> Segment:
         """A forced prefix and the tokens `chosen` after it. The last one predicts nothing, so it is no input."""
         steps = Steps(len(prefix) - 1 + np.arange(len(chosen)), chosen[:, None].copy(), logprobs[:, None].copy())
-        return cls(np.concatenate([prefix, chosen[:-1]]), {kind: steps}, instruction)
+        return cls(np.concatenate([prefix, chosen[:-1]]), {kind: steps}, instruction, {p.key: p for p in pictures})
 
 
 @dataclass(frozen=True)
@@ -139,7 +153,7 @@ class Group:
     trajectories: tuple[Trajectory, ...]
     diagnostics: Mapping[str, Any] = field(default_factory=dict)  # plain numbers and lists
     biased: bool = False  # the recorded log-probabilities are not those of whatever chose the trajectories
-    pixels: np.ndarray | None = None  # [trajectories, frames, height, width, 3] in [0, 1], for rewards alone
+    pixels: Pixels | None = None  # for rewards alone
 
 
 # What the reference says of a group. For each trajectory and kind, one row a step, segment by segment:

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import rlsys
-from tests import tiny, worlds
+from tests import drawing, seeing, tiny, worlds
 
 torch.set_num_threads(1)  # tiny models, often beside actors
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -92,3 +92,32 @@ def configure_world(world, episodes, tmp_path):
         "optimizer": {"lr": 0.01, "eps": 1e-3},
     }
     return lambda *overrides: rlsys.load_config(settings, overrides)
+
+
+@pytest.fixture(scope="session")
+def seeing_files(tmp_path_factory):
+    """By architecture, a tiny vision-language model; and rows with images."""
+    folder = cache(lambda architecture: seeing.write_model(tmp_path_factory.mktemp(architecture), architecture))
+    return folder, seeing.write_rows(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture
+def configure_seeing(configure, seeing_files):
+    """Plain REINFORCE with no clipping of the gradient, and a reference."""
+    folder, rows = seeing_files
+    common = (f"data.train={rows}", "algorithm={name: reinforce, reference: {beta: 0.1}}", "optimizer.max_grad_norm=0")
+    return lambda architecture, *overrides: configure(f"model.path={folder(architecture)}", *common, *overrides)
+
+
+@pytest.fixture
+def configure_drawing(configure, tmp_path):
+    """For a tiny interleaved model whose images have 2 steps. The second prompt forces the begin token."""
+    rows = tiny.write_rows(tmp_path / "draw.jsonl", [{"prompt": prompt} for prompt in ("ab", "c g", "d e f", "a")])
+
+    def config(*overrides, architecture="llama", bits=3):
+        folder = drawing.add_bits(tiny.write_model(tmp_path / f"{architecture}-{bits}", architecture), bits=bits)
+        given = [f"model.path={folder}", f"data.train={rows}", f"rewards=[{{fn: '{drawing.__file__}:ink'}}]"]
+        codec = f"interleaved={{codec: '{drawing.__file__}:codec', codec_args: {{bits: {bits}}}}}"
+        return configure(*given, codec, "rollout.max_new_tokens=10", *overrides)
+
+    return config

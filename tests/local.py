@@ -51,7 +51,9 @@ def random_rewards(groups, seed):
 
 
 def requests_for(prompts):
-    return [Request(prompt.id, prompt.tokens, seed, prompt.scene) for seed, prompt in enumerate(prompts)]
+    return [
+        Request(prompt.id, prompt.tokens, seed, prompt.scene, prompt.pictures) for seed, prompt in enumerate(prompts)
+    ]
 
 
 def compare_with_plain(config, rendezvous=None, prompts=3):

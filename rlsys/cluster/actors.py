@@ -16,7 +16,7 @@ from rlsys.config import Config
 from rlsys.errors import InputError
 from rlsys.functions import search_also
 from rlsys.outcomes import completions_of
-from rlsys.trajectory import Group, Prompt, Request
+from rlsys.trajectory import Group, Pixels, Prompt, Request
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,10 @@ class RewardActor:
         search_also(*search_path)
         self._worker = RewardWorker(config, background)
 
-    def score(
-        self, index: int, prompt: Prompt, group: Group, pixels: np.ndarray | None, seed: int
-    ) -> list[float | None]:
+    def score(self, index: int, prompt: Prompt, group: Group, pixels: Pixels | None, seed: int) -> list[float | None]:
         return self._worker.score(index, prompt, replace(group, pixels=pixels), seed)
 
-    def measure(self, prompt: Prompt, pixels: np.ndarray) -> dict[str, float]:
+    def measure(self, prompt: Prompt, pixels: Pixels) -> dict[str, float]:
         return self._worker.measure(prompt, pixels)
 
 

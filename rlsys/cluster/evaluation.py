@@ -15,7 +15,7 @@ from rlsys.episodes import read_clip
 from rlsys.outcomes import ScoredGroup
 from rlsys.plan import Plan
 from rlsys.seeding import Stream, stream_seed
-from rlsys.trajectory import Prompt
+from rlsys.trajectory import Group, Prompt, Trajectory
 
 
 class Evaluator:
@@ -26,12 +26,13 @@ class Evaluator:
         self._scorer = Scorer(plan.config, workers.pools)
 
     async def evaluate(self, weights: Published | None) -> list[ScoredGroup]:
-        """The first `eval.gifs` groups of a world model come with their first video."""
+        """The first `eval.pictures` groups come with their pixels."""
 
         async def score(rows: range, made: list[Generated]) -> list[ScoredGroup]:
             scored = await self._scorer.score(made, measure=self._config.is_world)
-            for at in range(min(len(rows), self._config.eval.gifs - rows.start) if self._config.is_world else 0):
-                scored[at] = replace(scored[at], video=(await result(made[at].pixels, "rollout"))[0].copy())
+            for at in range(min(len(rows), self._config.eval.pictures - rows.start)):
+                if (pixels := await result(made[at].pixels, "rollout")) is not None:
+                    scored[at] = replace(scored[at], pixels=[own.copy() for own in pixels])
             return scored
 
         return await self._over(self._plan.held_out, weights, score)
@@ -67,8 +68,10 @@ class Evaluator:
     def _frozen(self, group: ScoredGroup, row: int, still: Callable[..., np.ndarray]) -> Generated:
         assert group.prompt.clip
         real = read_clip(group.prompt.clip)
-        pixels = np.broadcast_to(still(real), (len(group.completions), *real[2:].shape))
-        return Generated(group.prompt, self._seed(row), group.ref, pixels, list(group.completions), {})
+        pixels, count = np.broadcast_to(still(real), real[2:].shape), len(group.completions)
+        # It has no codes, so that no reward takes the model's for its own.
+        empty = Group(group.prompt.id, 0, "control", (Trajectory(()),) * count)
+        return Generated(group.prompt, self._seed(row), empty, [pixels] * count, list(group.completions), {})
 
     def _seed(self, row: int) -> int:
         return stream_seed(self._config.run.seed, Stream.EVALUATION, row)

@@ -22,7 +22,7 @@ def work_units(config: Config, prompts: int, *, evaluation: bool) -> list[range]
 async def generate(
     pool: Pool, seeded: Sequence[tuple[Prompt, int]], weights: Published | None, *, evaluation: bool
 ) -> list[Generated]:
-    requests = [Request(prompt.id, prompt.tokens, seed, prompt.scene) for prompt, seed in seeded]
+    requests = [Request(prompt.id, prompt.tokens, seed, prompt.scene, prompt.pictures) for prompt, seed in seeded]
     summaries, refs = await pool.produce("generate", 2 * len(requests), requests, weights, evaluation)
     made = zip(seeded, refs[::2], refs[1::2], summaries, strict=True)
     return [Generated(*pair, group, pixels, *summary) for pair, group, pixels, summary in made]

@@ -73,10 +73,14 @@ def check_store(needed: int, nodes: Sequence[Node]) -> None:
         )
 
 
+def _runs_a_model(config: Config, role: str) -> bool:
+    return role != "reward" or config.uses_lpips
+
+
 def _auto_gpus(config: Config, roles: Sequence[str], cards: int) -> dict[str, float]:
     """A card for each worker where there are enough. Otherwise they share, with at most one rank on a card."""
     settings = {role: getattr(config.cluster, role) for role in roles}
-    counts = {role: own.workers for role, own in settings.items() if own.gpus == "auto" and role != "reward"}
+    counts = {role: own.workers for role, own in settings.items() if own.gpus == "auto" and _runs_a_model(config, role)}
     free = cards - sum(own.workers * own.gpus for own in settings.values() if own.gpus != "auto")
     if not cards or not counts or free < 0:  # with less than none free, the check of the fit has the message
         return {}
@@ -99,9 +103,9 @@ def _auto_gpus(config: Config, roles: Sequence[str], cards: int) -> dict[str, fl
 
 def _auto_threads(config: Config, role: str, roles: Sequence[str], nodes: Sequence[Node]) -> int:
     """Roles that take turns each get every core. More threads than cores at once is several times slower."""
-    if role == "reward":
+    if not _runs_a_model(config, role):
         return 1
-    at_once = [other for other in roles if other != "reward"] if config.sync.offset else [role]
+    at_once = [other for other in roles if _runs_a_model(config, other)] if config.sync.offset else [role]
     cores = [node.cpus for node in nodes if node.cpus] or [1]
     return max(1, int(min(*cores, sum(cores) // sum(getattr(config.cluster, other).workers for other in at_once))))
 

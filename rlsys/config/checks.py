@@ -2,15 +2,18 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from rlsys.config.algorithm import complete_algorithm
+from rlsys.config.interleaved import check_interleaved
 from rlsys.config.options import check_bounds, leaves
-from rlsys.config.schema import Config, EvalConfig, RolloutConfig, SyncConfig
-from rlsys.config.world import WorldConfig, check_world
+from rlsys.config.schema import Config, DataConfig, EvalConfig, ModelConfig, RolloutConfig
+from rlsys.config.world import check_world
 from rlsys.errors import InputError
 
 # Metrics that `reward/NAME` and `eval/NAME` would hide.
 _TAKEN_NAMES = {"mean", "std", "reward", "unscored", "tied_groups", "length", "truncated", "loss"}
+_TAKEN_NAMES |= {"images", "unfinished_images"}
 _TAKEN_IN_WORLDS = {"mae", "mse", "psnr", "ssim", "lpips", "object_iou"}
 
 
@@ -19,7 +22,10 @@ def complete_and_check(config: Config) -> None:
     complete_algorithm(config.algorithm)
     check_bounds(config)
     _name_rewards(config)
-    _check_kind(config)
+    check_world(config.world)
+    check_interleaved(config.interleaved)
+    if any(horizon < 1 for horizon in config.eval.horizons):
+        raise InputError(f"eval.horizons: each must be at least 1, not {config.eval.horizons}")
     _check_behaviour(config)
     rollout, algorithm = config.rollout, config.algorithm
     if rollout.min_new_tokens > rollout.max_new_tokens:
@@ -51,17 +57,31 @@ def complete_and_check(config: Config) -> None:
             raise InputError(f"cluster.learner.gpus: two ranks cannot share a card, so ask for over 0.5, not {gpus}")
 
 
-def _check_kind(config: Config) -> None:
+def check_kind(config: Config) -> None:
+    """Refuses the settings of other kinds of policy, once `model.kind` is no longer `auto`."""
+    kind, rollout, model = config.model.kind, config.rollout, config.model
+    frames = replace(config.eval, temperature=0.0, group_size=1, beams=None, pictures=EvalConfig().pictures)
+    owned: list[tuple[str, str, Any]] = [
+        ("world", "world", config.world),
+        ("world", "eval", frames),
+        ("world", "data", DataConfig(eval_split=config.data.eval_split)),
+        ("interleaved", "interleaved", config.interleaved),
+        (
+            "vision_language",
+            "model",
+            ModelConfig(train_vision=model.train_vision, image_processor=model.image_processor),
+        ),
+    ]
+    for owner, name, section in owned:
+        if owner != kind:
+            _refuse_changes(name, section, f"is for model.kind {owner}, and this model's is {kind}")
     if config.is_world:
-        check_world(config.world)
-        if any(horizon < 1 for horizon in config.eval.horizons):
-            raise InputError(f"eval.horizons: each must be at least 1, not {config.eval.horizons}")
-        text = {key: getattr(config.rollout, key) for key in ("max_new_tokens", "min_new_tokens", "stop")}
+        text = {key: getattr(rollout, key) for key in ("max_new_tokens", "min_new_tokens", "stop")}
         _refuse_changes("rollout", RolloutConfig(**text), "is for text; a world model predicts world.horizon frames")
-    else:
-        frames = replace(config.eval, temperature=0.0, group_size=1, beams=None)
-        for key, section in (("world", config.world), ("eval", frames)):
-            _refuse_changes(key, section, "is for world models; set model.kind to world")
+        _check_names(config, _TAKEN_IN_WORLDS)
+    if kind == "interleaved" and (rollout.searches or config.eval_beams > 1):
+        key = "rollout.proposer" if rollout.searches else "eval.beams"
+        raise InputError(f"{key}: a step of bits has too many outcomes to search; an interleaved policy is sampled")
 
 
 def _check_behaviour(config: Config) -> None:
@@ -70,7 +90,11 @@ def _check_behaviour(config: Config) -> None:
     if algorithm.supervised:
         why = "has no meaning in supervised training, which generates nothing"
         _refuse_changes("sync", config.sync, why)
-        _refuse_changes("rollout", RolloutConfig(proposer=rollout.proposer, tie_retries=rollout.tie_retries), why)
+        _refuse_changes(
+            "rollout",
+            RolloutConfig(**{k: getattr(rollout, k) for k in ("proposer", "tie_retries", "temperature")}),
+            why,
+        )
     corrections = {"importance_cap": algorithm.importance_cap, "weight": algorithm.weight == "importance_sampling"}
     for key, wanted in corrections.items():
         if wanted and (rollout.searches or algorithm.supervised):
@@ -81,25 +105,28 @@ def _check_behaviour(config: Config) -> None:
             )
 
 
-def _refuse_changes(name: str, section: WorldConfig | RolloutConfig | EvalConfig | SyncConfig, why: str) -> None:
+def _refuse_changes(name: str, section: Any, why: str) -> None:
     for (key, _, value), (_, _, default) in zip(leaves(section), leaves(type(section)()), strict=True):
         if value != default:
             raise InputError(f"{name}.{key}: {why}")
 
 
 def _name_rewards(config: Config) -> None:
-    taken = _TAKEN_NAMES | (_TAKEN_IN_WORLDS if config.is_world else set())
     if not config.rewards and not config.algorithm.supervised:
         raise InputError("rewards: name at least one, as in `rewards: [{fn: exact_match}]`")
-    seen: set[str] = set()
-    for index, reward in enumerate(config.rewards):
+    for reward in config.rewards:
         if reward.name is None:
             # A malformed `fn` gets its own message when it is loaded.
             reward.name = re.sub(r"\W", "_", reward.fn.rpartition(":")[2]) or "reward"
-            if reward.name in taken:
+            if reward.name in _TAKEN_NAMES | _TAKEN_IN_WORLDS:
                 reward.name += "_fn"
-        if not re.fullmatch(r"[\w.-]+", reward.name):
-            raise InputError(f"rewards[{index}].name: {reward.name!r} may hold only letters, digits, _ . and -")
-        if reward.name in seen | taken:
-            raise InputError(f"rewards[{index}].name: {reward.name!r} is taken in the metrics; set another name")
-        seen.add(reward.name)
+    _check_names(config, _TAKEN_NAMES)
+
+
+def _check_names(config: Config, taken: set[str]) -> None:
+    for index, reward in enumerate(config.rewards):
+        if not re.fullmatch(r"[\w.-]+", name := str(reward.name)):
+            raise InputError(f"rewards[{index}].name: {name!r} may hold only letters, digits, _ . and -")
+        if name in taken:
+            raise InputError(f"rewards[{index}].name: {name!r} is taken in the metrics; set another name")
+        taken = taken | {name}

@@ -177,8 +177,11 @@ def _anchor_paths(config: Config, folder: Path, overridden: set[str]) -> None:
     world.vgg = model("world.vgg", world.vgg)
     if world.instruction_encoder is not None:
         world.instruction_encoder = model("world.instruction_encoder", world.instruction_encoder)
-    if world.codec is not None:
-        world.codec = (function if is_function_spec(world.codec) else path)("world.codec", world.codec)
+    for name, section in (("world", world), ("interleaved", config.interleaved)):
+        if section.codec is not None:
+            section.codec = (function if is_function_spec(section.codec) else path)(f"{name}.codec", section.codec)
+    if config.interleaved.layers is not None:
+        config.interleaved.layers = function("interleaved.layers", config.interleaved.layers)
     if world.cache is not None:
         world.cache = path("world.cache", world.cache)
     config.algorithm.advantage = function("algorithm.advantage", config.algorithm.advantage)

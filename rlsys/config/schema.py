@@ -6,6 +6,7 @@ from typing import Any, Literal
 from omegaconf import MISSING
 
 from rlsys.config.algorithm import AlgorithmConfig
+from rlsys.config.interleaved import InterleavedConfig
 from rlsys.config.options import option
 from rlsys.config.world import WorldConfig
 from rlsys.schedule import Schedule
@@ -35,7 +36,9 @@ class RunConfig:
 class ModelConfig:
     # A model is recognised by content, so its path may change.
     path: str = option(MISSING, "A hub name, or a folder with safetensors weights.", may_change=True)
-    kind: Literal["text", "world"] = option("text", "What the policy makes: text, or the next frames of a video.")
+    kind: Literal["auto", "text", "vision_language", "interleaved", "world"] = option(
+        "auto", "What the policy reads and makes. `auto` goes by the model's folder, and by the sections that are set."
+    )
     precision: Literal["auto", "fp32", "bf16"] = option(
         "auto", "The compute type; `auto` is bf16 on a GPU that has it, else fp32. Master weights are always float32."
     )
@@ -51,13 +54,16 @@ class ModelConfig:
     share_prefixes: bool = option(
         True, "Compute shared prefixes once. Off runs separate sequences on the model's own attention.", may_change=True
     )
+    train_vision: bool = option(False, "Train a vision-language model's tower too: its encoder and projection.")
+    image_processor: dict[str, Any] = option(dict, "Settings of its image processor, as `do_image_splitting: false`.")
 
 
 @dataclass
 class DataConfig:
     # Data is recognised by content, so its paths may change.
-    train: str = option(MISSING, "A JSONL file of prompts, or a manifest of episodes.", may_change=True)
+    train: str = option(MISSING, "A JSONL or Parquet file of prompts, or a manifest of episodes.", may_change=True)
     eval: str | None = option(None, "The same, held out.", may_change=True)
+    eval_split: str | None = option(None, "The held-out split, where a manifest has several.", may_change=True)
     prompts_per_step: int = option(8, "Prompts in a batch.", at_least=1)
     shuffle: bool = option(True, "Take each pass over the prompts in a new order.")
     max_prompt_tokens: int = option(4096, "A longer prompt is refused, never cut.", at_least=1, may_change=True)
@@ -106,7 +112,9 @@ class EvalConfig:
     object_threshold: float = option(
         0.25, "World models: a pixel this far from the background is an object's.", above=0, below=1
     )
-    gifs: int = option(4, "World models: how many episodes are drawn.", at_least=0, may_change=True)
+    pictures: int = option(
+        8, "How many prompts' predicted videos or drawn images are saved.", at_least=0, may_change=True
+    )
     controls: bool = option(True, "World models: `rlsys eval` scores the three controls too.", may_change=True)
 
 
@@ -166,6 +174,7 @@ class Config:
     run: RunConfig = field(default_factory=RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     world: WorldConfig = field(default_factory=WorldConfig)
+    interleaved: InterleavedConfig = field(default_factory=InterleavedConfig)
     data: DataConfig = field(default_factory=DataConfig)
     rewards: list[RewardConfig] = field(default_factory=list)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
@@ -178,6 +187,10 @@ class Config:
     @property
     def is_world(self) -> bool:
         return self.model.kind == "world"
+
+    @property
+    def uses_lpips(self) -> bool:
+        return self.eval.lpips or any(reward.fn == "neg_lpips" for reward in self.rewards)
 
     @property
     def schedule(self) -> Schedule:

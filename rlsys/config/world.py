@@ -1,19 +1,13 @@
 """The `world` section, and the part of it that is saved beside a model."""
 
 import math
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from rlsys.config.options import check_bounds, option
+from rlsys.config.options import option
+from rlsys.config.saved import Saved
 from rlsys.errors import InputError
-from rlsys.files import write_json
-from rlsys.formats import WORLD_FORMAT, read_versioned
-
-SAVED_FILE = "world.json"
+from rlsys.formats import WORLD_FORMAT
 
 # What a null stands for where the model's folder does not say: the published recipe.
 _PUBLISHED: dict[str, Any] = {
@@ -27,8 +21,6 @@ _PUBLISHED: dict[str, Any] = {
     "instruction_width": 256,
     "instruction_heads": 4,
 }
-# The other saved settings give the weights their meaning.
-_MAY_DIFFER = ("recent", "instruction_encoder")
 
 
 @dataclass
@@ -87,36 +79,4 @@ def check_world(world: WorldConfig) -> None:
         raise InputError(f"world.instruction_heads: must divide the width, {world.instruction_width}")
 
 
-def complete_world(world: WorldConfig, model: Path, codec_classes: int | None) -> WorldConfig:
-    """Fills each null from the model's folder, the codec or the published recipe, and refuses a contradiction."""
-    saved, values = _saved(model / SAVED_FILE), {}
-    for key, published in _PUBLISHED.items():
-        own = {"this config": getattr(world, key), f"{model / SAVED_FILE}": getattr(saved, key)}
-        own["the codec"] = codec_classes if key.endswith("_codes") else None
-        given = [(source, value) for source, value in own.items() if value is not None]
-        if key not in _MAY_DIFFER and any(value != given[0][1] for _, value in given):
-            raise InputError(f"world.{key}: " + ", but ".join(f"{source} has {value}" for source, value in given))
-        values[key] = given[0][1] if given else published
-    check_world(completed := replace(world, **values))
-    return completed
-
-
-def save_world(world: WorldConfig, model: Path) -> None:
-    """A user's codec is never named here: loading a model must not run code."""
-    keys = [key for key in _PUBLISHED if world.instruction_encoder or not key.startswith("instruction_")]
-    write_json(model / SAVED_FILE, {"format_version": WORLD_FORMAT} | {key: getattr(world, key) for key in keys})
-
-
-def _saved(file: Path) -> WorldConfig:
-    if not file.exists():
-        return WorldConfig()
-    content = read_versioned(file, WORLD_FORMAT, "model.path")
-    try:
-        typed = OmegaConf.merge(OmegaConf.structured(WorldConfig), {key: content.get(key) for key in _PUBLISHED})
-        # Not resolved: a `${...}` in a model's file is text.
-        saved = WorldConfig(**OmegaConf.to_container(typed))  # type: ignore[arg-type]
-        check_bounds(saved)
-        check_world(saved)
-    except (OmegaConfBaseException, InputError, TypeError) as error:
-        raise InputError(f"model.path: {file} is damaged: {str(error).partition(chr(10))[0]}") from None
-    return saved
+WORLD = Saved("world", WorldConfig, WORLD_FORMAT, _PUBLISHED, ("recent", "instruction_encoder"), check_world)

@@ -1,14 +1,14 @@
 """What a job's data comes to, for any kind of policy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from rlsys.config import Config
 from rlsys.config.world import Layout
 from rlsys.policies import memory
-from rlsys.trajectory import TEXT, Group, Prompt, Segment, Trajectory
+from rlsys.trajectory import Group, Prompt, Segment, Trajectory
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,15 @@ class Dataset:
     held_out: list[Prompt]
     fingerprints: Mapping[str, str]  # by what a user would call them
     background: np.ndarray | None = None  # float32 [height, width, 3]
+    notes: Mapping[str, str] = field(default_factory=dict)  # for the printed plan
 
 
 def demonstration(prompt: Prompt, config: Config, version: int) -> Group:
     """A prompt's target as a group of one, laid out as if the policy had made it."""
-    assert prompt.target is not None
-    unknown = np.zeros(prompt.target.shape, np.float32)
-    if prompt.scene:
-        (trajectory,) = memory.videos(prompt.scene, prompt.target[None], unknown[None], Layout.of(config.world).recent)
+    if isinstance(prompt.target, Segment):
+        trajectory = Trajectory((prompt.target,))
     else:
-        trajectory = Trajectory((Segment.continuing(prompt.tokens, TEXT, prompt.target, unknown),))
+        assert prompt.scene and prompt.target is not None
+        unknown = np.zeros(prompt.target.shape, np.float32)
+        (trajectory,) = memory.videos(prompt.scene, prompt.target[None], unknown[None], Layout.of(config.world).recent)
     return Group(prompt.id, version, "data", (trajectory,), biased=True)

@@ -16,7 +16,7 @@ from rlsys.episodes import Case, Episode, read_episode, verified_bytes
 from rlsys.errors import InputError
 from rlsys.files import partial_name
 from rlsys.formats import CACHE_FORMAT
-from rlsys.vision.codec import Codec
+from rlsys.vision.video_codec import Codec
 
 _SHARD = 64  # episodes in a cached file, so that an interrupted encoding keeps most of its work
 
@@ -58,7 +58,9 @@ class Encoder:
             raise InputError(
                 f"world.codec: decodes frames of {list(size)}, but the episodes have {list(self._shapes[0])}"
             )
-        self._mark = [CACHE_FORMAT, codec.fingerprint(), world.codec_args, context.tolist(), frames.tolist()]
+        trial = [context.tolist(), frames.tolist()]
+        self.fingerprint = codec.fingerprint(trial)
+        self._mark = [CACHE_FORMAT, self.fingerprint, trial]
 
     def clips(self, cases: Sequence[Case], cut: Cut) -> list[EncodedClip]:
         for case in cases:

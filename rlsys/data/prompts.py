@@ -1,45 +1,50 @@
-"""Rows to checked, tokenised prompts."""
+"""Files of rows to checked, tokenised prompts."""
 
 import hashlib
 import json
-import re
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rlsys.config import Config
-from rlsys.config.world import SAVED_FILE
+from rlsys.config.interleaved import INTERLEAVED
+from rlsys.data import jsonl, parquet
 from rlsys.data.dataset import Dataset
-from rlsys.data.jsonl import read_rows
+from rlsys.data.rows import RowReader
 from rlsys.errors import InputError
+from rlsys.images import pictures_of
+from rlsys.policies.interleaved import image_rule
+from rlsys.policies.loading import load_tokenizer
 from rlsys.policies.tokenizer import Tokenizer
-from rlsys.trajectory import Messages, Prompt
-
-# The arguments that rewards get from us.
-_RESERVED = ("prompts", "completions", "completion_ids")
+from rlsys.trajectory import Prompt
+from rlsys.vision.image_codec import BitCodec
 
 
 def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
-    if (folder / SAVED_FILE).exists():
-        raise InputError(f"model.kind: {config.model.path} is a world model, so set this to world")
-    tokenizer = Tokenizer(folder, now)
-    splits = {f"data.{split}": load_prompts(split, config, tokenizer) for split in ("train", "eval")}
-    train, held_out = splits.values()
-    fingerprints = {key: prompts_fingerprint(prompts) for key, prompts in splits.items()}
+    tokenizer, drawing, fingerprints = load_tokenizer(config, now), None, {}
+    if config.model.kind == "interleaved":
+        codec = BitCodec(config.interleaved, folder)
+        shape = dict(zip(("steps", "bits"), codec.shape, strict=True))
+        config = replace(config, interleaved=INTERLEAVED.complete(config.interleaved, folder, shape))
+        drawing, fingerprints[codec.KEY] = (image_rule(config.interleaved, tokenizer), codec), codec.fingerprint()
+    train, held_out = (load_prompts(split, RowReader(config, tokenizer, drawing)) for split in ("train", "eval"))
+    fingerprints |= {"data.train": prompts_fingerprint(train), "data.eval": prompts_fingerprint(held_out)}
+    if drawing and config.algorithm.supervised:
+        files = (pictures_of(p.columns.get("completion_images"), Path(config.data.train).parent) for p in train)
+        fingerprints["completion_images"] = _digest([[picture.key for picture in own] for own in files])
     fingerprints["the tokenised data"] = tokens_fingerprint(train + held_out, tokenizer)
     return Dataset(config, train, held_out, fingerprints)
 
 
-def load_prompts(split: str, config: Config, tokenizer: Tokenizer) -> list[Prompt]:
+def load_prompts(split: str, reader: RowReader) -> list[Prompt]:
     """The prompts of `data.train` or `data.eval`. Every prompt has every column, with None where its row has none."""
-    path = getattr(config.data, split)
-    if path is None:
+    if (given := getattr(reader.config.data, split)) is None:
         return []
+    path = Path(given)
     try:
-        rows = list(read_rows(Path(path)))
+        rows = list((parquet if path.suffix.lower() == ".parquet" else jsonl).read_rows(path))
     except ValueError as error:
         raise InputError(f"data.{split}: {error}") from None
     if not rows:
@@ -48,32 +53,39 @@ def load_prompts(split: str, config: Config, tokenizer: Tokenizer) -> list[Promp
     prompts = []
     for number, (where, row) in enumerate(rows, 1):
         try:
-            content = _content(row)
-            # A held-out row needs no completion; those that have one give `eval/loss`.
-            given = config.algorithm.supervised and (split == "train" or row.get("completion") is not None)
-            target = _target(row, content, config, tokenizer) if given else None
-            tokens = _tokens(content, target, config, tokenizer, generated=split == "eval" or not given)
-            columns = {column: row.get(column) for column in blank}
-            prompts.append(Prompt(_id(row, number), tokens, content, columns, target=target))
+            prompt = _prompt(reader, row, _id(row, number), path.parent, held_out=split == "eval")
         except ValueError as error:
             raise InputError(f"data.{split}: {where}: {error}") from None
+        prompts.append(replace(prompt, columns={column: row.get(column) for column in blank}))
     return prompts
 
 
 def prompts_fingerprint(prompts: Sequence[Prompt]) -> str:
     """The same for the same rows, however their file was saved."""
-    digest = hashlib.sha256()
-    for prompt in prompts:
-        digest.update(json.dumps([prompt.id, prompt.content, prompt.columns], sort_keys=True).encode())
-    return digest.hexdigest()
+    return _digest([_digest([prompt.id, prompt.content, prompt.columns]) for prompt in prompts])
 
 
 def tokens_fingerprint(prompts: Sequence[Prompt], tokenizer: Tokenizer) -> str:
-    """Changes with the tokenizer, the chat template and the end tokens."""
+    """Changes with the tokenizer, the chat template, the end tokens and the prompts' images."""
     digest = hashlib.sha256(json.dumps(tokenizer.end_ids).encode())
     for prompt in prompts:
-        digest.update(prompt.tokens.astype("<i4").tobytes())
+        digest.update(prompt.tokens.astype("<i8").tobytes())
     return digest.hexdigest()
+
+
+def _prompt(reader: RowReader, row: dict[str, Any], name: str | int, folder: Path, *, held_out: bool) -> Prompt:
+    config, content = reader.config, reader.content(row)
+    tokens = reader.tokens(content, pictures := reader.pictures(row, folder))
+    # A held-out row needs no completion; those that have one give `eval/loss`.
+    given = config.algorithm.supervised and (not held_out or row.get("completion") is not None)
+    if held_out or not given:
+        most = config.rollout.max_new_tokens
+        forced = most // reader.drawing[0].steps if reader.drawing else 0
+        reader.check_room(
+            tokens, "rollout.max_new_tokens" + " with the end tokens of images" * bool(forced), most + forced
+        )
+    target = reader.target(row, tokens, pictures, folder) if given else None
+    return Prompt(name, tokens, content, {}, target=target, pictures=pictures)
 
 
 def _id(row: dict[str, Any], number: int) -> str | int:
@@ -83,54 +95,8 @@ def _id(row: dict[str, Any], number: int) -> str | int:
     return number if given is None else given
 
 
-def _content(row: dict[str, Any]) -> str | Messages:
-    if clash := [column for column in _RESERVED if column in row]:
-        raise ValueError(f"rewards get their own {clash[0]!r} argument, so rename that column")
-    if "prompt" not in row:
-        raise ValueError(f"no 'prompt' column; it has {', '.join(map(repr, row)) or 'none'}")
-    content = row["prompt"]
-    if not isinstance(content, str | list):
-        raise ValueError(f"the prompt must be text or a list of messages, not {json.dumps(content)[:80]}")
-    if not content:
-        raise ValueError("the prompt is empty")
-    for number, message in enumerate(content if isinstance(content, list) else [], 1):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise ValueError(f"message {number} must be an object with a role and a content")
-        # A chat template would write a misspelt role into the prompt, or drop the message.
-        if not re.fullmatch("[a-z_]+", message["role"]):
-            raise ValueError(f"the role of message {number} is {message['role']!r}; write it as in 'user' or 'system'")
-        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-            raise ValueError(f"the content of message {number} must be text")
-    return content
+def _digest(value: Any) -> str:
+    def plain(item: Any) -> str:
+        return hashlib.sha256(item).hexdigest() if isinstance(item, bytes) else str(item)
 
-
-def _target(row: dict[str, Any], content: str | Messages, config: Config, tokenizer: Tokenizer) -> np.ndarray:
-    completion = row.get("completion")
-    if isinstance(completion, list) and len(completion) == 1 and isinstance(completion[0], dict):
-        completion = completion[0].get("content") if completion[0].get("role") == "assistant" else completion
-    if not isinstance(completion, str):
-        found = f"not {json.dumps(completion)[:80]}" if "completion" in row else "and this row has none"
-        raise ValueError(f"supervised training needs a 'completion', as text or one assistant message, {found}")
-    return np.array(tokenizer.encode_completion(content, completion, config.data.chat_template_args), np.int32)
-
-
-def _tokens(
-    content: str | Messages, target: np.ndarray | None, config: Config, tokenizer: Tokenizer, *, generated: bool
-) -> np.ndarray:
-    tokens = np.array(tokenizer.encode(content, config.data.chat_template_args), np.int32)
-    size = len(tokens)
-    if not size:
-        raise ValueError("the prompt has no tokens")
-    if size > config.data.max_prompt_tokens:
-        raise ValueError(f"the prompt has {size} tokens, over data.max_prompt_tokens ({config.data.max_prompt_tokens})")
-    following = {"rollout.max_new_tokens": config.rollout.max_new_tokens} if generated else {}
-    for name, new in (following | ({} if target is None else {"its completion": len(target)})).items():
-        if tokenizer.context_length is not None and size + new > tokenizer.context_length:
-            raise ValueError(
-                f"the prompt's {size} tokens and {name} ({new}) are over the model's "
-                f"{tokenizer.context_length} positions"
-            )
-    for name, ids in (("prompt", tokens), ("completion", target)):
-        if ids is not None and ids.max() >= tokenizer.classes:
-            raise ValueError(f"the {name} has token {ids.max()}, but the model embeds only {tokenizer.classes}")
-    return tokens
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()

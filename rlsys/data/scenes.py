@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from rlsys.config import Config
-from rlsys.config.world import Layout, WorldConfig, complete_world
+from rlsys.config.world import WORLD, Layout, WorldConfig
 from rlsys.data.dataset import Dataset
 from rlsys.data.encoding import Cut, EncodedClip, Encoder
 from rlsys.episodes import TRAIN, Case, read_manifest, refuse_overlap
@@ -19,27 +19,30 @@ from rlsys.model_files import locate_model, model_fingerprint
 from rlsys.policies import memory
 from rlsys.policies.instructions import KEY, encode_instructions
 from rlsys.policies.model_config import context_length, read_config
-from rlsys.policies.world import INSTRUCTION_WEIGHTS
 from rlsys.trajectory import Clip, Instruction, Prompt, Scene
-from rlsys.vision.codec import Codec
+from rlsys.vision.video_codec import Codec
 
 _BACKGROUND_FRAMES = 101
 
 
 def load_scenes(config: Config, folder: Path) -> Dataset:
     codec = Codec(config.world, folder)
-    world, supervised = complete_world(config.world, folder, codec.classes), config.algorithm.supervised
+    world = WORLD.complete(config.world, folder, dict.fromkeys(("frame_codes", "context_codes"), codec.classes))
+    supervised = config.algorithm.supervised
     with _blaming("data.train"):
-        train = _cases(config.data.train, train=True)
+        train = _cases(config.data.train, TRAIN)
         encoder = Encoder(world, codec, train[0])
     with _blaming("data.eval"):
-        held_out = _cases(config.data.eval, train=False) if config.data.eval else []
+        held_out = _cases(config.data.eval, config.data.eval_split) if config.data.eval else []
         refuse_overlap(train, held_out)
         tested = encoder.clips(held_out, Cut(max(config.eval.horizons or [world.horizon]), None, supervised))
     with _blaming("data.train"):
         trained = encoder.clips(train, Cut(world.horizon, world.clip_stride, supervised))
         background = _background(encoder, train)
 
+    source = (
+        "as given or saved" if world.action_ranges else "of the training episodes, which is right only for a new model"
+    )
     actions = np.concatenate([clip.actions[1:] for clip in trained])
     world = replace(world, action_ranges=world.action_ranges or np.stack([actions.min(0), actions.max(0)], 1).tolist())
     layout, clips = Layout.of(world), trained + tested
@@ -52,8 +55,9 @@ def load_scenes(config: Config, folder: Path) -> Dataset:
     splits = [[_prompt(clip, layout, told) for clip in split] for split in (trained, tested)]
     _check_model(folder, world, [split[0] for split in splits if split])
     fingerprints = {"data.train": _fingerprint(train), "data.eval": _fingerprint(held_out)}
-    fingerprints |= {"world.codec": codec.fingerprint(), KEY: _encoder_fingerprint(world, folder)}
-    return Dataset(replace(config, world=world), splits[0], splits[1], fingerprints, background)
+    fingerprints |= {"world.codec": encoder.fingerprint, KEY: _encoder_fingerprint(world)}
+    notes = {"actions": f"{actions.shape[1]} values a frame, in {layout.action_bins} bins over the ranges {source}"}
+    return Dataset(replace(config, world=world), splits[0], splits[1], fingerprints, background, notes)
 
 
 def bin_actions(actions: np.ndarray, ranges: Sequence[Sequence[float]], bins: int) -> np.ndarray:
@@ -79,10 +83,17 @@ def _blaming(key: str) -> Iterator[None]:
         raise InputError(f"{key}: {error}") from None
 
 
-def _cases(path: str, *, train: bool) -> list[Case]:
-    if not (cases := [case for case in read_manifest(Path(path)) if case.train == train]):
-        raise ValueError(f"{path} has no case whose split is {'' if train else 'other than '}{TRAIN!r}")
-    return cases
+def _cases(path: str, split: str | None) -> list[Case]:
+    """Without a `split`, those of the only one that is not for training."""
+    cases = read_manifest(Path(path))
+    splits = sorted({case.split for case in cases})
+    wanted = [name for name in splits if (name != TRAIN if split is None else name == split.strip().lower())]
+    if not wanted:
+        which = f"other than {TRAIN!r}" if split is None else repr(split)
+        raise ValueError(f"{path} has no case whose split is {which}; it has {', '.join(splits) or 'none'}")
+    if len(wanted) > 1:
+        raise ValueError(f"{path} has the splits {', '.join(splits)}; name one in data.eval_split")
+    return [case for case in cases if case.split == wanted[0]]
 
 
 def _prompt(clip: EncodedClip, layout: Layout, told: Mapping[str, Instruction]) -> Prompt:
@@ -141,9 +152,5 @@ def _fingerprint(cases: Sequence[Case]) -> str:
     return hashlib.sha256(json.dumps([(case.id, case.episode[1], case.sha256) for case in cases]).encode()).hexdigest()
 
 
-def _encoder_fingerprint(world: WorldConfig, folder: Path) -> str:
-    if not world.instruction_encoder:
-        return ""
-    stored = folder / INSTRUCTION_WEIGHTS
-    encoder = model_fingerprint(locate_model(world.instruction_encoder, KEY)).encode()
-    return hashlib.sha256(encoder + (stored.read_bytes() if stored.exists() else b"")).hexdigest()
+def _encoder_fingerprint(world: WorldConfig) -> str:
+    return model_fingerprint(locate_model(world.instruction_encoder, KEY)) if world.instruction_encoder else ""

@@ -58,7 +58,7 @@ class LearnerModule(nn.Module):
         for kind, head in self.policy.heads(self._temperature).items():
             states = hidden[micro.nodes[kind]]
             values = None if self.value_head is None else self.value_head(states)[:, 0].float()
-            results.append(work(kind, head, states, values))
+            results.append(work(kind, head, self.policy.head_input(kind, states), values))
         return torch.stack(results).sum()
 
     def loss(
@@ -74,6 +74,7 @@ class LearnerModule(nn.Module):
             assert first is not None and targets.sampler_logprobs is not None
             statistics.pool("policy/logprob_gap", (first - targets.sampler_logprobs).abs().mean(-1))
             statistics.pool("policy/logprob", first.mean(-1))
+            statistics.pool(f"{kind}/logprob", first)
             return self._objective.policy_loss(scores, targets, statistics, kind)
 
         loss = head.loss(hidden, chunk_loss)

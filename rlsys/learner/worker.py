@@ -50,8 +50,8 @@ class LearnerWorker:
         shapes, size = self.engine.shapes, self.engine.dtype.itemsize
         self.buckets = plan_buckets({name: s.numel() * size for name, s in shapes.items() if name.startswith(POLICY)})
         self._parts = plan_buckets({name: shape.numel() * 4 for name, shape in shapes.items()})
-        source = locate_model(config.model.path)
-        if self.engine.dtype != torch.float32 and (config.is_world or parameter_counts(source).keys() != {"BF16"}):
+        source, drawn = locate_model(config.model.path), config.model.kind in ("world", "interleaved")
+        if self.engine.dtype != torch.float32 and (drawn or parameter_counts(source).keys() != {"BF16"}):
             # The master weights must start from the stored ones, not from their rounding to bf16.
             for name, weight in read_policy(config, torch.float32).named_parameters():
                 self.engine.write(POLICY + name, "weights", weight)

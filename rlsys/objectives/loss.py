@@ -72,6 +72,9 @@ class Objective:
         if self.entropy_coef:
             loss = loss - self.entropy_coef * reduce(scores.entropy, "policy/entropy")
         statistics.add("loss/total", loss)
+        for name, part in (("surrogate", terms.value), ("divergence", scores.divergence), ("entropy", scores.entropy)):
+            if part is not None:
+                statistics.pool(f"{kind}/{name}", part)
         return loss
 
     def critic_loss(self, values: Tensor, targets: StepTargets, statistics: Statistics | None = None) -> Tensor:

@@ -33,10 +33,18 @@ def encode_instructions(encoder: str, texts: Iterable[str]) -> dict[str, Instruc
     feature_width(encoder)
     folder, device = locate_model(encoder, KEY), local_device()
     transformers.utils.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    model = transformers.T5EncoderModel.from_pretrained(
-        folder, dtype=torch.float32, use_safetensors=True, use_kernels=False
-    )
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        model, report = transformers.T5EncoderModel.from_pretrained(
+            folder, dtype=torch.float32, use_safetensors=True, use_kernels=False, output_loading_info=True
+        )
+    except Exception as error:
+        raise InputError(f"{KEY}: cannot load {encoder}: {' '.join(str(error).split())[:200]}") from error
+    # Without its files, transformers makes a tokenizer to which every word is unknown.
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "spiece.model")):
+        raise InputError(f"{KEY}: {encoder} has no tokenizer files")
+    if report["missing_keys"]:
+        raise InputError(f"{KEY}: {encoder} lacks weights, such as {min(report['missing_keys'])}")
     model, result = model.to(device).eval(), {}
     for text in filter(str.strip, set(texts)):
         ids = tokenizer.encode(text)

@@ -1,5 +1,6 @@
 """From `model.path` to a checked policy on this process's device."""
 
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,12 @@ from rlsys.arrays import local_device
 from rlsys.config import Config
 from rlsys.errors import InputError
 from rlsys.model_files import locate_model
+from rlsys.policies.interleaved import InterleavedPolicy
 from rlsys.policies.policy import Policy
-from rlsys.policies.probes import check_head, share_prefixes
+from rlsys.policies.probes import check_head, check_images, share_prefixes
+from rlsys.policies.processor import Processor
+from rlsys.policies.tokenizer import Tokenizer
+from rlsys.policies.vision_language import VisionLanguagePolicy
 from rlsys.policies.world import WorldPolicy
 
 
@@ -19,23 +24,41 @@ def load_policy(config: Config) -> Policy:
     device, model = local_device(), config.model
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     bf16 = model.precision == "bf16" or (model.precision == "auto" and native)
-    policy = read_policy(config, torch.bfloat16 if bf16 else torch.float32).to(device)
+    policy = read_policy(config, torch.bfloat16 if bf16 else torch.float32)
+    policy.move(device)
     check_head(policy)
-    policy.separate_because = share_prefixes(policy) if model.share_prefixes else "model.share_prefixes is false"
+    if isinstance(policy, VisionLanguagePolicy):
+        check_images(policy, share=model.share_prefixes)
+    else:
+        share_prefixes(policy, wanted=model.share_prefixes)
+    if model.train_vision and policy.separate_because and config.cluster.learner.workers > 1:
+        raise InputError(
+            f"model.train_vision: needs shared prefixes, or one learner rank, and {policy.separate_because}"
+        )
     return policy
 
 
 def read_policy(config: Config, dtype: torch.dtype) -> Policy:
-    """As it is stored: on the CPU, and unchecked."""
-    folder = locate_model(config.model.path)
-    model = _load_model(folder, dtype)
+    """As it is stored: on the CPU, and unchecked. The config is a plan's."""
+    folder, kind = locate_model(config.model.path), config.model.kind
+    model = load_model(folder, dtype, vision=kind == "vision_language")
+    if kind == "vision_language":
+        return VisionLanguagePolicy(model, config.model, folder)
+    if kind == "interleaved":
+        return InterleavedPolicy(model, config.interleaved, folder)
     return WorldPolicy(model, config.world, folder) if config.is_world else Policy(model)
 
 
-def _load_model(folder: Path, dtype: torch.dtype) -> Any:
+def load_tokenizer(config: Config, now: datetime | None = None) -> Tokenizer:
+    folder, model = locate_model(config.model.path), config.model
+    return Processor(folder, model.image_processor, now) if model.kind == "vision_language" else Tokenizer(folder, now)
+
+
+def load_model(folder: Path, dtype: torch.dtype, *, vision: bool = False) -> Any:
+    family = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
     transformers.utils.logging.disable_progress_bar()
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = family.from_pretrained(
             folder,
             dtype=dtype,
             use_safetensors=True,
@@ -45,7 +68,7 @@ def _load_model(folder: Path, dtype: torch.dtype) -> Any:
         )
     except (ValueError, OSError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(f"model.path: {folder} does not load as a causal language model: {cause}") from error
+        raise InputError(f"model.path: {folder} does not load with {family.__name__}: {cause}") from error
     # Each actor would draw its own random values for them.
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model.path: {folder} lacks {len(missing)} of the model's weights, such as {missing[0]}")

@@ -5,19 +5,41 @@ from typing import Any
 
 import transformers
 
+from rlsys.config import Config
+from rlsys.config.interleaved import INTERLEAVED
+from rlsys.config.world import WORLD
 from rlsys.errors import InputError
 
 
-def read_config(folder: Path) -> Any:
+def model_kind(config: Config, folder: Path) -> Any:
+    """What `model.kind: auto` stands for. Raises InputError where the config and the folder disagree."""
+    sections = {WORLD.name: (WORLD, config.world), INTERLEAVED.name: (INTERLEAVED, config.interleaved)}
+    stored = next((kind for kind, (saved, _) in sections.items() if saved.file(folder).exists()), None)
+    if config.model.kind != "auto":
+        if stored not in (None, config.model.kind):
+            raise InputError(f"model.kind: is {config.model.kind}, but {config.model.path} holds a {stored} model")
+        return config.model.kind
+    set_up = next((kind for kind, (saved, given) in sections.items() if given != saved.section()), None)
+    sees = type(_whole_config(folder)) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return stored or set_up or ("vision_language" if sees else "text")
+
+
+def read_config(folder: Path, *, vision: bool = False) -> Any:
     """That of the language model."""
+    config = _whole_config(folder)
+    known = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if vision else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in known:
+        wanted = "vision-language" if vision else "causal language"
+        raise InputError(f"model.path: {folder} holds a {config.model_type} model, not a {wanted} model")
+    return config.get_text_config()
+
+
+def _whole_config(folder: Path) -> Any:
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"model.path: cannot read the config in {folder}: {cause}") from error
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"model.path: {folder} holds a {config.model_type} model, not a causal language model")
-    return config.get_text_config()
 
 
 def context_length(config: Any) -> int | None:

@@ -1,7 +1,7 @@
 """Trajectories as tables of steps, and as micro-batches that fit a token budget."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -80,7 +80,8 @@ class PackedBatch:
             having = [(at, member) for at, member in enumerate(members) if kind in self._rows[member]]
             rows[kind] = self._joined(self._rows[member][kind] for _, member in having)
             nodes[kind] = self._joined(tree.paths[at][self._segments[m].steps[kind].positions] for at, m in having)
-        return MicroBatch(tree, rows, nodes)
+        contents = {key: held for member in members for key, held in self._segments[member].contents.items()}
+        return MicroBatch(replace(tree, contents=contents), rows, nodes)
 
     def _table(self, columns: list[tuple[np.ndarray, ...]], factors: int) -> StepTable:
         return StepTable(

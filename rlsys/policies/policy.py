@@ -1,7 +1,8 @@
 """A policy: a stock Hugging Face backbone, with a head for each kind of step."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from rlsys.policies.packing import PackedBatch
 from rlsys.policies.tokenizer import Tokenizer
 from rlsys.policies.tree import PrefixTree
 from rlsys.policies.tree_attention import TreeAttention
-from rlsys.trajectory import TEXT, Trajectory
+from rlsys.trajectory import TEXT, Picture, Trajectory
 
 _GENERATION = "generation_config.json"
 
@@ -38,6 +39,7 @@ class Policy(nn.Module):
         self.factors = {TEXT: 1}
         # Why sequences run apart, or None where the model attends on the prefix tree.
         self.separate_because: str | None = "it has not been checked"
+        self.contents: Mapping[int, Any] = {}
 
     @property
     def device(self) -> torch.device:
@@ -46,6 +48,27 @@ class Policy(nn.Module):
     @property
     def shares_prefixes(self) -> bool:
         return self.separate_because is None
+
+    @property
+    def text_model(self) -> Any:
+        """The language model without its head."""
+        return self.model.base_model
+
+    def move(self, device: torch.device) -> None:
+        self.to(device)
+
+    @contextmanager
+    def holding(self, contents: Mapping[int, Any]) -> Iterator[None]:
+        """Passes inside may have the ids of these contents, by key, among their tokens."""
+        outer, self.contents = self.contents, {**self.contents, **contents}
+        try:
+            yield
+        finally:
+            self.contents = outer
+
+    def portable(self, picture: Picture) -> Picture:
+        """A held picture, as the other roles should get it."""
+        return picture
 
     def heads(self, temperature: float = 1.0) -> dict[str, Head]:
         return {TEXT: self.token_head(temperature)}
@@ -57,6 +80,14 @@ class Policy(nn.Module):
         softcap = getattr(config, "final_logit_softcapping", None)
         return Head(projection.weight, projection.bias, 1, scale, softcap, temperature)
 
+    def token_logits(self, head: Head, hidden: Tensor) -> Tensor:
+        """[rows, classes] of a head on the model's own projection. It calls that module, which may be packed."""
+        return head.finish(self.model.get_output_embeddings()(hidden)[:, : len(head.weight)])[:, 0]
+
+    def head_input(self, kind: str, hidden: Tensor) -> Tensor:
+        """What a kind's head takes, from last hidden states."""
+        return hidden
+
     def head_parameters(self) -> list[Tensor]:
         """Those that `heads` reads without calling the module that owns them."""
         return list(self.model.get_output_embeddings().parameters())
@@ -66,9 +97,21 @@ class Policy(nn.Module):
 
     def forward(self, tree: PrefixTree) -> Tensor:
         """The last hidden state of every node, [nodes, width]."""
+        with self.holding(tree.contents):
+            return self._hidden(tree)
+
+    def positions(self, tree: PrefixTree) -> np.ndarray:
+        """What the model is told: [nodes], or [axes, nodes]."""
+        return tree.positions
+
+    def shift(self, prompt: np.ndarray) -> int:
+        """By how much the positions after a prompt differ from the count of its tokens."""
+        return 0
+
+    def _hidden(self, tree: PrefixTree) -> Tensor:
         if self.shares_prefixes:
             pattern = TreeAttention(tree, self.device)
-            return self.run(self.tensor(tree.tokens), self.tensor(tree.positions), pattern, tree.instructions)
+            return self.run(self.tensor(tree.tokens), self.tensor(self.positions(tree)), pattern, tree.instructions)
         # Padding on the right needs no mask, as nothing attends forwards.
         longest = max(map(len, tree.paths))
         tokens, places = np.zeros((len(tree.paths), longest), np.int64), np.empty(len(tree), np.int64)
@@ -84,7 +127,7 @@ class Policy(nn.Module):
     ) -> Tensor:
         """One packed pass, [tokens] to [tokens, width], in which `pattern` says what attends to what."""
         output = self.backbone(
-            instructions, input_ids=tokens[None], position_ids=positions[None], use_cache=False, pattern=pattern
+            instructions, input_ids=tokens[None], position_ids=positions[..., None, :], use_cache=False, pattern=pattern
         )
         return output.last_hidden_state[0]
 

@@ -1,16 +1,21 @@
 """Start-up comparisons with the model's own forward pass, so that an unknown architecture is never silently wrong."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlsys.errors import InputError
+from rlsys.contents import content_ids
+from rlsys.errors import InputError, RunError
+from rlsys.policies import tower
 from rlsys.policies.attention import IMPLEMENTATION, LayerRule, UnsupportedAttention
 from rlsys.policies.policy import Policy
 from rlsys.policies.tree import PrefixTree
 from rlsys.policies.tree_attention import TreeAttention
+from rlsys.policies.vision_language import VisionLanguagePolicy
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _SEQUENCES = np.array([[5, 9, 3, 7, 4, 8], [5, 9, 3, 8, 6, 4], [6, 3, 4, 9, 7, 5]])
@@ -31,7 +36,7 @@ def check_head(policy: Policy) -> None:
 
     with projection.register_forward_hook(stretch):
         own = model(input_ids=_tokens(policy)[:1], use_cache=False).logits[0]
-    hidden = model.base_model(input_ids=_tokens(policy)[:1], use_cache=False).last_hidden_state[0]
+    hidden = policy.backbone(None, input_ids=_tokens(policy)[:1], use_cache=False).last_hidden_state[0]
     if not (
         seen
         and _agree(hidden, seen["input"], model.dtype)
@@ -41,21 +46,54 @@ def check_head(policy: Policy) -> None:
 
 
 @torch.no_grad()
-def share_prefixes(policy: Policy) -> str | None:
+def share_prefixes(policy: Policy, *, wanted: bool = True, objection: Callable[[], str | None] = lambda: None) -> None:
     """Puts the model on our attention where that is exact. Otherwise leaves it as it was, and says why."""
-    model = policy.model
-    if other := set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        return f"it has {', '.join(sorted(other))} layers"
-    if not model.is_backend_compatible():
-        return "its attention cannot be replaced"
-    own = model.config._attn_implementation
-    model.set_attn_implementation("eager")
-    expected = model.base_model(input_ids=_tokens(policy), use_cache=False).last_hidden_state
-    model.set_attn_implementation(IMPLEMENTATION)
-    reason = _disagreement(policy, expected)
-    if reason is not None:
-        model.set_attn_implementation(own)
-    return reason
+    model = policy.text_model
+    if not wanted:
+        policy.separate_because = "model.share_prefixes is false"
+    elif other := set(getattr(model.config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        policy.separate_because = f"it has {', '.join(sorted(other))} layers"
+    elif not model.is_backend_compatible():
+        policy.separate_because = "its attention cannot be replaced"
+    else:
+        own = model.config._attn_implementation
+        model.set_attn_implementation("eager")
+        expected = model(input_ids=_tokens(policy), use_cache=False).last_hidden_state
+        model.set_attn_implementation(IMPLEMENTATION)
+        policy.separate_because = None
+        policy.separate_because = _disagreement(policy, expected) or objection()
+        if policy.separate_because is not None:
+            model.set_attn_implementation(own)
+
+
+@torch.no_grad()
+def check_images(policy: VisionLanguagePolicy, *, share: bool) -> None:
+    """`share_prefixes`, with an image in the comparison. Raises InputError where separate sequences differ too."""
+    picture, given = tower.trial_picture(), {}
+    try:
+        inputs = tower.model_inputs(policy.processor, [[picture]], policy.model)
+    except RunError as error:
+        raise InputError(f"model.image_processor: {error}") from None
+    with policy.text_model.register_forward_pre_hook(lambda _, __, own: given.update(own), with_kwargs=True):
+        expected = policy.model.base_model(**inputs, use_cache=False).last_hidden_state[0]
+    tokens = inputs["input_ids"][0].cpu().numpy().copy()
+    shown = tokens == policy.processor.placeholder
+    tokens[shown] = content_ids(picture.key, shown.sum())
+    tree = replace(PrefixTree.build([tokens]), contents={picture.key: picture})
+
+    def objection() -> str | None:
+        mask = given.get("attention_mask")
+        if not (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
+            return "its images attend in a pattern of their own"
+        try:
+            return None if _agree(policy(tree), expected, policy.model.dtype) else "it treats an image in its own way"
+        except (TypeError, AttributeError, KeyError, ValueError) as error:
+            return f"its images do not pass through our code ({type(error).__name__}: {error})"
+
+    share_prefixes(policy, wanted=share, objection=objection)
+    given.clear()
+    if policy.separate_because and (reason := objection()):
+        raise InputError(f"model.path: rlsys cannot run {type(policy.model).__name__}: {reason}")
 
 
 def _disagreement(policy: Policy, expected: Tensor) -> str | None:

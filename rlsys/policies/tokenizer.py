@@ -16,10 +16,10 @@ _MARK = "the-reply"
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, now: datetime | None = None) -> None:
+    def __init__(self, folder: Path, now: datetime | None = None, *, vision: bool = False) -> None:
         """`now` is the time that chat templates are told; some write the date into every prompt."""
         self._clock = {} if now is None else {"strftime_now": now.strftime}
-        config = read_config(folder)
+        config = read_config(folder, vision=vision)
         try:
             self._inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             generation = folder / "generation_config.json"
@@ -35,6 +35,7 @@ class Tokenizer:
         ends = (self._inner.eos_token_id, generation_ends, getattr(config, "eos_token_id", None))
         ids = {end for given in ends for end in (given if isinstance(given, list) else [given])}
         self.end_ids: list[int] = sorted(end for end in ids if end is not None and end < self.classes)
+        self.banned_ids: list[int] = []  # never proposed
 
     def encode(self, content: str | Messages, template_args: Mapping[str, Any]) -> list[int]:
         """Raises ValueError with the cause."""
@@ -43,15 +44,28 @@ class Tokenizer:
             # Keep a BOS that the tokenizer adds, unless the text has its own; never an end token that it adds.
             bos = [self._inner.bos_token_id]
             return bos + plain if ids[:1] == bos and plain[:1] != bos else plain
+        return self._inner.encode(self.prompt_text(content, template_args), add_special_tokens=False)
+
+    def prompt_text(self, content: str | Messages, template_args: Mapping[str, Any]) -> str:
+        if isinstance(content, str):
+            return content
         if not self._inner.chat_template:
             raise ValueError("the prompt is a list of messages, but the model has no chat template")
         prefilled = content[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled, **template_args}
-        return self._inner.encode(self._render(content, options), add_special_tokens=False)
+        return self._render(content, options)
 
-    def encode_completion(self, prompt: str | Messages, text: str, template_args: Mapping[str, Any]) -> list[int]:
-        """The tokens that a policy would choose, the end token included. Raises ValueError with the cause."""
-        ids, ends = self._inner.encode(text, add_special_tokens=False), [self._inner.eos_token_id, *self.end_ids]
+    def continuation(self, prompt: str | Messages, text: str, template_args: Mapping[str, Any]) -> list[int]:
+        """The tokens of `text` as it follows the prompt. On its own, some tokenizers would put a space before it."""
+        for before in (self.prompt_text(prompt, template_args), "\n"):
+            start, whole = (self._inner.encode(own, add_special_tokens=False) for own in (before, before + text))
+            if whole[: len(start)] == start:  # or else a token spans both
+                return whole[len(start) :]
+        return self._inner.encode(text, add_special_tokens=False)
+
+    def closed(self, prompt: str | Messages, ids: list[int], template_args: Mapping[str, Any]) -> list[int]:
+        """A completion's tokens with the end token that a policy would choose. Raises ValueError with the cause."""
+        ends = [self._inner.eos_token_id, *self.end_ids]
         if not isinstance(prompt, str):
             # Some chat models end a turn with another token than their tokenizer's own.
             turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
@@ -69,6 +83,15 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return self._inner.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def token_id(self, token: str) -> int | None:
+        found = self._inner.get_vocab().get(token)
+        return found if found is not None and found < self.classes else None
+
+    def add_special_tokens(self, tokens: list[str]) -> int:
+        """Returns the size of the vocabulary."""
+        self._inner.add_tokens(tokens, special_tokens=True)
+        return len(self._inner)
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)

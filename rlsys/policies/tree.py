@@ -1,8 +1,9 @@
 """The prefix tree: many sequences, with every distinct prefix held once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class PrefixTree:
     ends: np.ndarray  # [nodes], one past the last descendant
     paths: tuple[np.ndarray, ...]  # for each sequence, the node of each of its positions
     instructions: np.ndarray  # [nodes] of objects: an Instruction or None
+    contents: Mapping[int, Any] = field(default_factory=dict)  # what the ids that are no tokens stand for
 
     def __len__(self) -> int:
         return len(self.tokens)

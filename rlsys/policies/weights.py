@@ -1,13 +1,16 @@
 """Weights as buckets of named arrays: the form in which they are published and stored."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import nn
 
 from rlsys.arrays import to_tensor
-from rlsys.errors import RunError
+from rlsys.errors import InputError, RunError
 
 BUCKET_BYTES = 256 << 20
 
@@ -25,6 +28,19 @@ def plan_buckets(sizes: Mapping[str, int]) -> list[list[str]]:
         buckets[-1].append(name)
         used += size
     return buckets
+
+
+def load_extra_weights(module: nn.Module, file: Path, keys: str, *, trained: bool) -> None:
+    """Loads what rlsys adds to a model, where it is stored. `keys` are the settings that decide its shape."""
+    if not file.exists():
+        if trained:
+            raise InputError(f"model.path: {file} is missing")
+        return
+    try:
+        module.load_state_dict(load_file(file))
+    except (SafetensorError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"model.path: {file} is damaged, or does not fit {keys}: {cause}") from None
 
 
 @torch.no_grad()

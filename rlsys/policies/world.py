@@ -1,6 +1,5 @@
 """A world model as a policy: it chooses among the frame codes alone, and may read an instruction."""
 
-import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,20 +7,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 
-from rlsys.config.world import WorldConfig, save_world
+from rlsys.config.world import WORLD, WorldConfig
 from rlsys.errors import InputError
 from rlsys.policies.head import Head
-from rlsys.policies.instructions import CrossAttention, Runs, feature_width
+from rlsys.policies.instructions import KEY, CrossAttention, Runs, feature_width
 from rlsys.policies.policy import Policy
+from rlsys.policies.weights import load_extra_weights
 from rlsys.trajectory import VISUAL
-from rlsys.vision.codec import BUNDLED, codec_folder
-from rlsys.vision.fsq import FILES
+from rlsys.vision.codec import bundle_codec
 
-INSTRUCTION_WEIGHTS = "instruction.safetensors"
+_WEIGHTS = "instruction.safetensors"
 
 
 class WorldPolicy(Policy):
@@ -33,7 +31,7 @@ class WorldPolicy(Policy):
         self.instruction = nn.ModuleDict()
         if world.instruction_encoder:
             self._features = feature_width(world.instruction_encoder)
-            self._add_cross_attention(folder / INSTRUCTION_WEIGHTS)
+            self._add_cross_attention(folder)
 
     def heads(self, temperature: float = 1.0) -> dict[str, Head]:
         head, codes = self.token_head(temperature), self._world.frame_codes
@@ -46,7 +44,7 @@ class WorldPolicy(Policy):
             inputs["instruction_runs"] = Runs.of(instructions, self._features, next(self.model.parameters()))
         return super().backbone(None, **inputs)
 
-    def _add_cross_attention(self, stored: Path) -> None:
+    def _add_cross_attention(self, folder: Path) -> None:
         world, layers = self._world, self.layers()
         assert world.instruction_layers and world.instruction_width and world.instruction_heads
         if max(world.instruction_layers) >= len(layers):
@@ -58,21 +56,15 @@ class WorldPolicy(Policy):
                 module = CrossAttention(hidden, self._features, world.instruction_width, world.instruction_heads)
                 self.instruction[str(index)] = module.to(self.model.dtype)
                 layers[index].register_forward_pre_hook(partial(_read_instruction, module), with_kwargs=True)
-        if stored.exists():
-            try:
-                self.instruction.load_state_dict(load_file(stored))
-            except (SafetensorError, RuntimeError) as error:
-                cause = " ".join(str(error).split())[:200]
-                raise InputError(f"model.path: {stored} is damaged, or is for another encoder: {cause}") from None
+        trained = WORLD.read(folder).instruction_encoder is not None
+        load_extra_weights(self.instruction, folder / _WEIGHTS, KEY, trained=trained)
 
     def _save_companions(self, folder: Path, source: Path) -> None:
-        save_world(self._world, folder)
+        unused = dict.fromkeys(key for key in vars(self._world) if key.startswith("instruction_"))
+        WORLD.write(self._world if self.instruction else replace(self._world, **unused), folder)  # type: ignore[arg-type]
         if self.instruction:
-            save_file(self.instruction.state_dict(), folder / INSTRUCTION_WEIGHTS)
-        if codec := codec_folder(self._world, source):
-            (folder / BUNDLED).mkdir()
-            for name in FILES:
-                shutil.copyfile(codec / name, folder / BUNDLED / name)
+            save_file(self.instruction.state_dict(), folder / _WEIGHTS)
+        bundle_codec(self._world, source, folder)
 
 
 def _read_instruction(module: CrossAttention, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,8 +14,10 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
     passes = config.run.steps * config.data.prompts_per_step / len(plan.train)
     schedule = "offline" if sync.offline else f"interval {sync.interval}, offset {sync.offset}"
     return {
-        "model": f"{config.model.path}, {plan.parameters / 1e6:,.1f}M parameters, precision {config.model.precision}",
+        "model": f"{config.model.path}: {config.model.kind}, {plan.parameters / 1e6:,.1f}M parameters, "
+        f"precision {config.model.precision}",
         "data": f"{len(plan.train):,} prompts to train, {len(plan.held_out):,} held out, of up to {longest:,} tokens",
+        **plan.notes,
         "rewards": " + ".join(f"{reward.weight:g} x {reward.name}" for reward in config.rewards) or "none",
         "batch": _batch(plan),
         "algorithm": f"{algorithm.name}: advantage {algorithm.advantage}, surrogate {algorithm.surrogate}, "

@@ -69,7 +69,8 @@ def _by_reward(prefix: str, groups: Sequence[ScoredGroup]) -> dict[str, float | 
 
 def _lengths(prefix: str, groups: Sequence[ScoredGroup]) -> dict[str, float]:
     completions = [completion for group in groups for completion in group.completions]
-    return {
+    drawing = [name for name in ("images", "unfinished_images") if name in groups[0].diagnostics]
+    return {f"{prefix}/{name}": fmean(group.diagnostics[name] for group in groups) for name in drawing} | {
         f"{prefix}/length": fmean(completion.length for completion in completions),
         f"{prefix}/truncated": fmean(completion.truncated for completion in completions),
     }

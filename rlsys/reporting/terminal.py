@@ -62,6 +62,8 @@ class Terminal:
         if "reward/mean" in row:
             if not row["policy/steps"] and row["reward/unscored"] + row["rollout/truncated"]:
                 self.say(f"{start}warning: no trajectory gave a gradient; all were unscored, left out or tied")
+            if row.get("rollout/unfinished_images", 0) > 0.5 and not brief:
+                self.say(f"{start}warning: most trajectories stop inside an image; raise rollout.max_new_tokens")
             if self._searches and row["rollout/collapsed_groups"] > 0.5 and not brief:
                 self.say(
                     f"{start}warning: in {row['rollout/collapsed_groups']:.0%} of the groups all candidates are equal, "
@@ -90,6 +92,8 @@ class Terminal:
         for prompt in prompts[:_SAMPLES]:
             if not prompt.scene and all((step, prompt.id) in said for step in steps):
                 asked = prompt.content if isinstance(prompt.content, str) else prompt.content[-1].get("content")
+                if isinstance(asked, list):
+                    asked = "".join(part.get("text") or "<image>" for part in asked)
                 answers.add_row(*(_cell(text) for text in (str(asked), *(said[step, prompt.id] for step in steps))))
         if answers.row_count:
             self._console.print(answers)

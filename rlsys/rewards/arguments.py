@@ -10,11 +10,11 @@ from rlsys.episodes import read_clip
 from rlsys.trajectory import TEXT, VISUAL, Group, Prompt
 
 _ALWAYS = ("prompts", "completions", "completion_ids")
-_FOR_VIDEOS = ("frames", "real_frames", "seen_frames", "background")
+_BY_KIND = {"world": ("frames", "real_frames", "seen_frames", "background"), "interleaved": ("drawn_images",)}
 
 
-def offered_names(prompt: Prompt) -> list[str]:
-    return [*_ALWAYS, *(_FOR_VIDEOS if prompt.clip else ()), *prompt.columns]
+def offered_names(kind: str, prompt: Prompt) -> list[str]:
+    return [*_ALWAYS, *_BY_KIND.get(kind, ()), *prompt.columns]
 
 
 def offer(prompt: Prompt, group: Group, background: np.ndarray | None) -> dict[str, list[Any]]:
@@ -27,12 +27,12 @@ def offer(prompt: Prompt, group: Group, background: np.ndarray | None) -> dict[s
     offered = {name: each(value) for name, value in {"prompts": prompt.content, **prompt.columns}.items()}
     offered["completions"] = [[{"role": "assistant", "content": t.text}] if chat else t.text for t in trajectories]
     offered["completion_ids"] = [trajectory.ids(VISUAL if prompt.clip else TEXT) for trajectory in trajectories]
+    if group.pixels is not None:
+        offered["frames" if prompt.clip else "drawn_images"] = [_read_only(own) for own in group.pixels]
     if prompt.clip:
-        assert group.pixels is not None
         real = read_clip(prompt.clip)
         shared = {"seen_frames": real[:2], "real_frames": real[2:], "background": background}
         offered |= {name: each(value, _read_only) for name, value in shared.items()}
-        offered["frames"] = list(_read_only(group.pixels))
     return offered
 
 

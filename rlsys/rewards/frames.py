@@ -24,7 +24,7 @@ def neg_relative_mse(frames: Videos, real_frames: Videos, background: Videos) ->
 
 def neg_lpips(vgg: str, frames: Videos, real_frames: Videos) -> list[float]:
     """`vgg` is bound from the config."""
-    return _negated(lpips(vgg), frames, real_frames)
+    return (-lpips(vgg)(frames, real_frames[0]).mean(1)).tolist()
 
 
 def mean_ssim(frames: Videos, real_frames: Videos) -> list[float]:
@@ -49,7 +49,7 @@ def neg_motion_error(
     return _negated(error, frames, real_frames)
 
 
-def lpips(vgg: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+def lpips(vgg: str) -> Callable[[Videos, np.ndarray], np.ndarray]:
     from rlsys.vision.lpips import load_lpips  # the other rewards do without torch
 
     return load_lpips(vgg)

@@ -37,6 +37,7 @@ class Reward:
     def __init__(self, job: Config, index: int) -> None:
         self._config = config = job.rewards[index]
         self._key = key = f"rewards[{index}]"
+        self._kind = job.model.kind
         built_in = (frames if job.is_world else text).BUILT_IN
         if config.fn not in built_in and not is_function_spec(config.fn):
             raise InputError(
@@ -54,7 +55,7 @@ class Reward:
 
     def check(self, prompts: Sequence[Prompt], source: str) -> None:
         """Raises InputError unless the function can be called for these rows. `source` names their file."""
-        offered = dict.fromkeys(offered_names(prompts[0]))
+        offered = dict.fromkeys(offered_names(self._kind, prompts[0]))
         if clash := offered.keys() & self._config.args.keys():
             raise InputError(f"{self._key}.args: {min(clash)!r} is also a column of {source}, or an argument of ours")
         try:

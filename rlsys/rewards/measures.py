@@ -8,6 +8,7 @@ import numpy as np
 from rlsys.config import Config
 from rlsys.extras import import_extra
 from rlsys.rewards.frames import lpips
+from rlsys.trajectory import Pixels
 from rlsys.vision import metrics
 
 
@@ -18,7 +19,7 @@ def check_measures(config: Config) -> None:
         lpips(config.world.vgg)
 
 
-def measure(config: Config, videos: np.ndarray, real: np.ndarray, background: np.ndarray) -> dict[str, float]:
+def measure(config: Config, videos: Pixels, real: np.ndarray, background: np.ndarray) -> dict[str, float]:
     """Each is taken for each frame, then averaged over frames and videos. `NAME@H` is over the first H frames."""
     overlap = partial(metrics.object_iou, background=background, threshold=config.eval.object_threshold)
     measures: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
@@ -28,9 +29,9 @@ def measure(config: Config, videos: np.ndarray, real: np.ndarray, background: np
         "mae": metrics.mae,
         "mse": metrics.mse,
     }
-    if config.eval.lpips:
-        measures["lpips"] = lpips(config.world.vgg)
     by_frame = {name: np.mean([function(video, real) for video in videos], 0) for name, function in measures.items()}
+    if config.eval.lpips:
+        by_frame["lpips"] = lpips(config.world.vgg)(videos, real).mean(0)
     ends = {"": len(real)} | {f"@{horizon}": horizon for horizon in sorted(config.eval.horizons)}
     return {
         name + label: float(values[:end].mean()) for label, end in ends.items() for name, values in by_frame.items()

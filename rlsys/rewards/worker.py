@@ -10,7 +10,7 @@ from rlsys.episodes import read_clip
 from rlsys.rewards.arguments import offer
 from rlsys.rewards.function import load_rewards
 from rlsys.rewards.measures import measure
-from rlsys.trajectory import Group, Prompt
+from rlsys.trajectory import Group, Pixels, Prompt
 
 
 class RewardWorker:
@@ -26,6 +26,6 @@ class RewardWorker:
             torch.manual_seed(seed)
         return self._rewards[index].score(prompt, offer(prompt, group, self._background))
 
-    def measure(self, prompt: Prompt, pixels: np.ndarray) -> dict[str, float]:
+    def measure(self, prompt: Prompt, pixels: Pixels) -> dict[str, float]:
         assert prompt.clip and self._background is not None
         return measure(self._config, pixels, read_clip(prompt.clip)[2:], self._background)

@@ -1,5 +1,6 @@
 """The rows of a batch as they grow. A proposer chooses their tokens, whether they are text or frames."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -30,6 +31,16 @@ class Proposer(Protocol):
         """The rows to return, [prompts, trajectories], and the scores for which a search chose them."""
 
 
+def log_softmax(logits: Tensor) -> Tensor:
+    if (logprobs := logits.log_softmax(-1))[..., 0].isnan().any():
+        raise RunError("the policy's logits are not finite; if training diverged, lower optimizer.lr")
+    return logprobs
+
+
+def without(logprobs: Tensor, banned: Sequence[int]) -> Tensor:
+    return logprobs.index_fill(1, torch.tensor(banned, device=logprobs.device), -torch.inf) if banned else logprobs
+
+
 class Candidates:
     def __init__(self, proposer: Proposer, prompts: int, limit: int) -> None:
         rows = prompts * proposer.width
@@ -38,17 +49,13 @@ class Candidates:
         self.lengths, self.ended = np.zeros(rows, np.int64), np.zeros(rows, bool)
         self.live = np.arange(rows)
 
-    def grow(self, logits: Tensor, banned: list[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def grow(self, logits: Tensor, banned: Sequence[int] = ()) -> tuple[np.ndarray, np.ndarray]:
         """Takes a step from the live rows' logits, and returns parents and tokens for the decoder.
 
         What shapes the choice, such as `banned` tokens or a penalty, never changes the recorded log-probability.
         """
-        logprobs = proposal = logits.log_softmax(-1)
-        if logprobs[:, 0].isnan().any():
-            raise RunError("the policy's logits are not finite; if training diverged, lower optimizer.lr")
-        if banned:
-            proposal = logprobs.index_fill(1, torch.tensor(banned, device=logits.device), -torch.inf)
-        parents, tokens = self._proposer.choose(proposal, self.live, self.ended[self.live])
+        logprobs = log_softmax(logits)
+        parents, tokens = self._proposer.choose(without(logprobs, banned), self.live, self.ended[self.live])
         if self._proposer.branches:
             self.inherit(parents)
         grew = tokens != NO_TOKEN

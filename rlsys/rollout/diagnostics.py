@@ -1,12 +1,13 @@
 """How different the candidates of a group are. Equal ones get equal rewards, and teach nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rlsys.rollout.candidates import NO_TOKEN, Candidates
-from rlsys.trajectory import Trajectory
+from rlsys.trajectory import Pixels, Trajectory
 
 
 @dataclass(frozen=True)
@@ -15,17 +16,23 @@ class Proposal:
 
     trajectories: tuple[Trajectory, ...]
     diagnostics: dict[str, Any]
-    pixels: np.ndarray | None = None
+    pixels: Pixels | None = None
 
 
 def diagnose(
     candidates: Candidates, rows: np.ndarray, search_scores: np.ndarray | None, frames: int | None = None
 ) -> dict[str, Any]:
+    result = differences([candidates.tokens[row, : candidates.lengths[row]] for row in rows], frames)
+    result["model_log_scores"] = candidates.logprobs[rows].sum(1, np.float64).tolist()
+    return result if search_scores is None else result | {"search_scores": search_scores.tolist()}
+
+
+def differences(sequences: Sequence[np.ndarray], frames: int | None = None) -> dict[str, Any]:
     """A pair is compared over the longer one's positions."""
-    lengths = candidates.lengths[rows]
-    written = np.arange(lengths.max()) < lengths[:, None]
-    tokens = np.where(written, candidates.tokens[rows, : lengths.max()], NO_TOKEN)
-    one, other = np.triu_indices(len(rows), 1)
+    lengths = np.array([len(sequence) for sequence in sequences])
+    tokens = np.full((len(lengths), lengths.max()), NO_TOKEN)
+    tokens[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(sequences)
+    one, other = np.triu_indices(len(lengths), 1)
     shares = (tokens[one] != tokens[other]).sum(1) / np.maximum(lengths[one], lengths[other])
     differing = (tokens != tokens[0]).any(0)
     result = {
@@ -33,8 +40,7 @@ def diagnose(
         "pairwise_token_difference_fraction": shares.tolist(),
         "mean_pairwise_token_difference_fraction": float(shares.mean()) if len(shares) else 0.0,
         "different_token_positions": int(differing.sum()),
-        "model_log_scores": candidates.logprobs[rows].sum(1, np.float64).tolist(),
     }
     if frames is not None:
         result["different_positions_per_frame"] = differing.reshape(frames, -1).sum(1).tolist()
-    return result if search_scores is None else result | {"search_scores": search_scores.tolist()}
+    return result

@@ -44,7 +44,7 @@ class FrameWriter:
                 "prefix_lengths": [len(segment.tokens) + 1 - codes.shape[2] for segment in trajectories[0].segments],
                 "parents": (ancestry[:, index * width : (index + 1) * width] % width).tolist(),
             }
-            proposals.append(Proposal(trajectories, diagnostics, self.render and self.render(scene, codes[own])))
+            proposals.append(Proposal(trajectories, diagnostics, self.render and list(self.render(scene, codes[own]))))
         return proposals
 
     def _predict(

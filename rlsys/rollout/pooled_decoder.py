@@ -27,7 +27,8 @@ class PooledDecoder:
         rows = len(prompts) * width
         self._instructions = np.array(instructions, object).repeat(width)
         self._lengths = np.zeros(rows, np.int64)
-        self._tokens, self._slots = np.zeros((rows, 0), np.int32), np.zeros((rows, 0), np.int32)
+        self._shifts = np.repeat([policy.shift(prompt) for prompt in prompts], width)
+        self._tokens, self._slots = np.zeros((rows, 0), np.int64), np.zeros((rows, 0), np.int32)
         self._used = np.zeros(len(prompts), np.int64)  # slots of each pool, the dead ones included
         self._capacity = 0
         self._pools: dict[nn.Module, list[Tensor]] = {}  # keys and values, [prompts, key heads, capacity, size]
@@ -49,7 +50,8 @@ class PooledDecoder:
         self._lengths, self._used = positions + 1, self._used + self._width
         self._written = self._policy.tensor(owners), self._policy.tensor(slots)
         self._masks.clear()
-        return self._policy.run(self._policy.tensor(tokens), self._policy.tensor(positions), self, self._instructions)
+        told = self._policy.tensor(positions + self._shifts)
+        return self._policy.run(self._policy.tensor(tokens), told, self, self._instructions)
 
     def rewrite(self, parents: np.ndarray, sequences: Sequence[np.ndarray]) -> Tensor:
         """Computes only what follows the start that a row shares with its parent, and equal tokens of rows once."""
@@ -85,6 +87,7 @@ class PooledDecoder:
                 pair[:] = (pool[self._policy.tensor(staying)] for pool in pair)
         self._tokens, self._slots = self._tokens[parents], self._slots[parents]
         self._lengths, self._instructions = self._lengths[parents], self._instructions[parents]
+        self._shifts = self._shifts[parents]
 
     def _prefill(self, rows: list[int], sequences: list[np.ndarray]) -> Tensor:
         tree = PrefixTree.build(sequences, instructions=list(self._instructions[rows]))

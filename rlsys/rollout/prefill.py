@@ -17,7 +17,7 @@ Exchange = Callable[[nn.Module, list[Tensor]], list[Tensor]]
 def prefill(policy: Policy, tree: PrefixTree, nodes: np.ndarray, exchange: Exchange) -> Tensor:
     """The hidden states of `nodes` (rising)."""
     pattern = _Exchanging(TreeAttention(tree, policy.device, nodes), exchange)
-    tokens, positions = policy.tensor(tree.tokens[nodes]), policy.tensor(tree.positions[nodes])
+    tokens, positions = policy.tensor(tree.tokens[nodes]), policy.tensor(policy.positions(tree)[..., nodes])
     return policy.run(tokens, positions, pattern, tree.instructions[nodes])
 
 

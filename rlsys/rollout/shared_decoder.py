@@ -28,6 +28,7 @@ class SharedDecoder:
     def __init__(self, policy: Policy, prompts: Sequence[np.ndarray], width: int, budget: int) -> None:
         self._policy, self._prompts, self._width, self._budget = policy, prompts, width, budget
         self._lengths = np.array([len(prompt) for prompt in prompts])
+        self._shifts = np.array([policy.shift(prompt) for prompt in prompts])
         self._longest = int(self._lengths.max())
         self._slots = np.arange(len(prompts) * width)  # each row's prompt x width + its place in the group
         self._layers: dict[nn.Module, _LayerCache] = {}
@@ -50,7 +51,7 @@ class SharedDecoder:
             self._drop_rows(kept)
         self._slot_index = self._policy.tensor(self._slots)
         self._hidden_keys.clear()
-        positions = self._lengths[self._slots // self._width] + self._written
+        positions = (self._lengths + self._shifts)[self._slots // self._width] + self._written
         self._written += 1
         return self._policy.run(self._policy.tensor(tokens), self._policy.tensor(positions), self)
 
@@ -110,3 +111,4 @@ class SharedDecoder:
             if len(prompts) < len(self._lengths):
                 cache.shared = [part[prompt_index] for part in cache.shared]
         self._slots, self._lengths = owners * self._width + places, self._lengths[prompts]
+        self._shifts = self._shifts[prompts]

@@ -2,25 +2,27 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rlsys.config import Config
 from rlsys.config.world import Layout
 from rlsys.model_files import locate_model
-from rlsys.policies.loading import load_policy
-from rlsys.policies.tokenizer import Tokenizer
+from rlsys.policies.interleaved import image_rule
+from rlsys.policies.loading import load_policy, load_tokenizer
 from rlsys.policies.weights import Bucket, load_buckets
 from rlsys.rollout.candidates import Proposer
 from rlsys.rollout.frames import FrameWriter
+from rlsys.rollout.interleaved import InterleavedWriter
 from rlsys.rollout.packed_linear import pack_linears
 from rlsys.rollout.sampling import Sampler
 from rlsys.rollout.search import BeamSearch
 from rlsys.rollout.text import TextWriter
 from rlsys.trajectory import Group, Request, Scene
-from rlsys.vision.codec import Codec
+from rlsys.vision.image_codec import BitCodec
+from rlsys.vision.video_codec import Codec
 
 
 class RolloutWorker:
@@ -31,17 +33,20 @@ class RolloutWorker:
         self.version = 0
         pack_linears(self.policy)
         folder, budget = locate_model(config.model.path), config.model.micro_batch_tokens
-        self.writer: FrameWriter | TextWriter
+        self.writer: FrameWriter | TextWriter | InterleavedWriter
         if config.is_world:
             self._layout = Layout.of(config.world)
             self.writer = FrameWriter(self.policy, self._layout.recent, budget)
             if pixels:
                 self._codec, self.writer = Codec(config.world, folder), replace(self.writer, render=self._render)
-        else:
-            self.writer = TextWriter(self.policy, Tokenizer(folder), config.rollout, budget)
+            return
+        self.writer = text = TextWriter(self.policy, load_tokenizer(config), config.rollout, budget)
+        if config.model.kind == "interleaved":
+            rule = image_rule(config.interleaved, text.tokenizer)
+            self.writer = InterleavedWriter(text, rule, BitCodec(config.interleaved, folder))
 
     def load(self, version: int, buckets: Iterable[Bucket]) -> None:
-        """No cache outlives a call of `generate`, so nothing of the old weights remains."""
+        """No cache of trained weights outlives a call of `generate`, so nothing of the old ones remains."""
         load_buckets(self.policy, buckets)
         pack_linears(self.policy)
         self.version = version
@@ -49,14 +54,12 @@ class RolloutWorker:
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], *, evaluation: bool = False) -> list[Group]:
         settings = self._config.eval if evaluation else self._config.rollout
-        (head,) = self.policy.heads(settings.temperature or 1.0).values()
-        projection = self.policy.model.get_output_embeddings()
-
-        def logits(hidden: Tensor) -> Tensor:
-            # Through the module, whose weights may be packed.
-            return head.finish(projection(hidden)[:, : len(head.weight)])[:, 0]
-
-        name, proposer = self._proposer(requests, evaluation)
+        if isinstance(self.writer, InterleavedWriter):
+            name, proposals = "sample", self.writer.write(requests, settings.group_size, settings.temperature)
+        else:
+            (head,) = self.policy.heads(settings.temperature or 1.0).values()
+            name, proposer = self._proposer([r.seed for r in requests], self.writer.limit(requests), evaluation)
+            proposals = self.writer.write(requests, proposer, partial(self.policy.token_logits, head))
         return [
             Group(
                 request.prompt_id,
@@ -67,17 +70,16 @@ class RolloutWorker:
                 name != "sample",
                 made.pixels,
             )
-            for request, made in zip(requests, self.writer.write(requests, proposer, logits), strict=True)
+            for request, made in zip(requests, proposals, strict=True)
         ]
 
-    def _proposer(self, requests: Sequence[Request], evaluation: bool) -> tuple[str, Proposer]:
-        config, rollout, prompts = self._config, self._config.rollout, len(requests)
+    def _proposer(self, seeds: list[int], limit: int, evaluation: bool) -> tuple[str, Proposer]:
+        config, rollout, prompts = self._config, self._config.rollout, len(seeds)
         width = config.sequences(evaluation=evaluation)
         if evaluation and config.eval_beams > 1:
             return "beam", BeamSearch(prompts, 1, width, commit=True)
         if evaluation or rollout.proposer == "sample":
-            seeds, greedy = [request.seed for request in requests], evaluation and not config.eval.temperature
-            return "sample", Sampler(seeds, width, self.writer.limit(requests), rollout, greedy=greedy)
+            return "sample", Sampler(seeds, width, limit, rollout, greedy=evaluation and not config.eval.temperature)
         if rollout.proposer == "beam":
             return "beam", BeamSearch(prompts, 1, width, returned=rollout.group_size)
         return "grouped_beam", BeamSearch(prompts, rollout.group_size, rollout.beams, penalty=rollout.diversity_penalty)

@@ -1,5 +1,7 @@
 """Opening a run folder, new or to resume, without ever losing what is in it."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,12 +14,12 @@ from rlsys.errors import InputError
 from rlsys.files import PARTIAL, remove_partials, write_json, write_text
 from rlsys.formats import RUN_FORMAT, read_versioned
 from rlsys.runs.checkpoints import Checkpoint, Checkpoints
-from rlsys.runs.identity import differences
+from rlsys.runs.identity import differences, meaning
 from rlsys.runs.logs import METRICS, Logs
 
 _RECORD = "run.json"
 _LOCK = ".lock"
-_GIFS = "gifs"  # `rlsys eval` may write it before any run has started
+_PICTURES = "pictures"  # `rlsys eval` may write it before any run has started
 
 
 class RunFolder:
@@ -28,8 +30,13 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path)
         self.logs = Logs(self.path)
 
-    def gifs(self, step: int) -> Path:
-        return self.path / _GIFS / f"step-{step:06}"
+    def pictures(self, step: int, identity: Mapping[str, Any] | None = None) -> Path:
+        """Those of an evaluation with other settings or another model than the run's get a folder of their own."""
+        record, name = self.record(), f"step-{step:06}"
+        if identity is not None and (record is None or differences(record["identity"], identity)):
+            settings = json.dumps({key: value for key, value in identity.items() if key != "started"}, sort_keys=True)
+            name += f"-{hashlib.sha256(settings.encode()).hexdigest()[:8]}"
+        return self.path / _PICTURES / name
 
     def record(self) -> dict[str, Any] | None:
         """The run's `identity`, and the `exported_step` of `model/`. None where no run has started."""
@@ -44,7 +51,8 @@ class RunFolder:
         record = self.record()
         if record is None:
             if any(
-                path.name not in (_LOCK, _GIFS) and not path.name.startswith(PARTIAL) for path in self.path.glob("*")
+                path.name not in (_LOCK, _PICTURES) and not path.name.startswith(PARTIAL)
+                for path in self.path.glob("*")
             ):
                 raise InputError(f"run.dir: {self.path} is not empty and is not a run; choose another folder")
             return None
@@ -97,7 +105,14 @@ class RunFolder:
                 raise InputError(f"run.dir: {self.path} holds no run that started from model.path")
             return None
         untrained = step is None and not self.checkpoints.steps() and not self.model.exists()
-        return None if step == 0 or untrained else self.checkpoints.open(step)
+        if step == 0 or untrained:
+            return None
+        if changed := differences(record["identity"], meaning(identity)):
+            raise InputError(
+                f"run.dir: the weights in {self.path} were trained for other inputs: {'; '.join(changed)}. "
+                f"Start from {self.config_file}"
+            )
+        return self.checkpoints.open(step)
 
     def is_exported(self, step: int) -> bool:
         return self.model.is_dir() and (self.record() or {}).get("exported_step") == step

@@ -9,6 +9,8 @@ from rlsys.config.options import leaves
 from rlsys.functions import file_of
 
 _FUNCTION_KEYS = ("fn", "advantage", "surrogate")
+_MEANING: tuple[str, ...] = ("model.kind", "model.train_vision", "interleaved.", "world.codec", "world.frame_codes")
+_MEANING += ("world.context_codes", "world.action_", "world.instruction_")
 
 
 def run_identity(config: Config, contents: Mapping[str, str | None]) -> dict[str, Any]:
@@ -23,6 +25,11 @@ def run_identity(config: Config, contents: Mapping[str, str | None]) -> dict[str
         identity["run.steps"] = config.run.steps
     identity |= {key: {"content": fingerprint} for key, fingerprint in contents.items()}
     return json.loads(json.dumps(identity))
+
+
+def meaning(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The part that says what a checkpoint's tensors, and the tokens that they know, stand for."""
+    return {key: value for key, value in identity.items() if key.startswith(_MEANING)}
 
 
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:

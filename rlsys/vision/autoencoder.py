@@ -1,14 +1,63 @@
-"""The convolutional halves of the built-in codecs, and how a codec is trained."""
+"""What the built-in codecs are made of: a convolutional encoder and decoder, and a folder to keep them in."""
 
 import math
-from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
-import numpy as np
-import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from rlsys.errors import InputError
+from rlsys.files import write_json
+from rlsys.formats import CODEC_FORMAT, read_versioned
+
+FILES = _SETTINGS, _WEIGHTS = "codec.json", "codec.safetensors"
 _GROUPS = 4
 _WIDEST = 4  # times the first stage's channels
+
+
+class Autoencoder(nn.Module):
+    """`forward` reconstructs [images, 3, height, width] in [0, 1], through the quantiser that a subclass adds."""
+
+    KIND: ClassVar[str]
+
+    def __init__(self, height: int, width: int, patch: int, latents: int, channels: int, **quantiser: Any) -> None:
+        super().__init__()
+        if patch < 2 or patch & (patch - 1) or height % patch or width % patch:
+            raise ValueError(f"the patch must be a power of two that divides {height} and {width}, not {patch}")
+        self.settings = {"height": height, "width": width, "patch": patch, **quantiser, "channels": channels}
+        self.grid = (height // patch, width // patch)
+        self.encoder, self.decoder = _encoder(patch, channels, latents), _decoder(patch, channels, latents)
+
+    @classmethod
+    def load(cls, folder: Path, key: str) -> Self:
+        """`key` is the setting that names the folder, for messages."""
+        stored = read_versioned(folder / _SETTINGS, CODEC_FORMAT, key)
+        if cls.KIND not in stored:
+            raise InputError(f"{key}: {folder} holds no {cls.KIND.upper()} codec; it may be for another kind of model")
+        try:
+            codec = cls(**stored[cls.KIND])
+            codec.load_state_dict(load_file(folder / _WEIGHTS))
+        except (TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
+            raise InputError(f"{key}: the codec in {folder} is damaged: {' '.join(str(error).split())[:200]}") from None
+        return codec.eval()
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / _SETTINGS, {"format_version": CODEC_FORMAT, self.KIND: self.settings})
+        save_file(self.state_dict(), folder / _WEIGHTS)
+
+    def summary(self) -> str:
+        raise NotImplementedError
+
+    def latents(self, images: Tensor) -> Tensor:
+        if images.shape[-2:] != (size := (self.settings["height"], self.settings["width"])):
+            raise ValueError(f"it was trained on frames of {size}, and these are {tuple(images.shape[-2:])}")
+        return self.encoder(2 * images - 1)
+
+    def images(self, quantised: Tensor) -> Tensor:
+        """From [images, latents, rows, columns] in [-1, 1]."""
+        return (self.decoder(quantised) + 1) / 2
 
 
 class _Residual(nn.Sequential):
@@ -19,7 +68,7 @@ class _Residual(nn.Sequential):
         return features + super().forward(features)
 
 
-def encoder(patch: int, channels: int, latents: int) -> nn.Module:
+def _encoder(patch: int, channels: int, latents: int) -> nn.Module:
     """[images, 3, height, width] to [images, latents, height / patch, width / patch]."""
     layers: list[nn.Module] = []
     before = 3
@@ -30,29 +79,12 @@ def encoder(patch: int, channels: int, latents: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Conv2d(before, latents, 1, bias=False), nn.BatchNorm2d(latents, affine=False))
 
 
-def decoder(patch: int, channels: int, latents: int) -> nn.Module:
+def _decoder(patch: int, channels: int, latents: int) -> nn.Module:
     widths = _widths(patch, channels)[::-1]
     layers: list[nn.Module] = [nn.Conv2d(latents, widths[0], 3, padding=1)]
     for width, after in zip(widths, [*widths[1:], 3], strict=True):
         layers += [_Residual(width), *_activation(width), nn.ConvTranspose2d(width, after, 4, stride=2, padding=1)]
     return nn.Sequential(*layers)
-
-
-def fit(
-    codec: nn.Module, images: np.ndarray, *, steps: int, batch: int, lr: float, report: Callable[[int, float], None]
-) -> None:
-    """Trains `codec(images)` to give back `images`, uint8 [count, height, width, 3], from torch's random stream."""
-    device = next(codec.parameters()).device
-    optimizer = torch.optim.AdamW(codec.parameters(), lr, betas=(0.9, 0.99), weight_decay=0, fused=True)
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = lr * min((step + 1) / 50, (1 + math.cos(math.pi * step / steps)) / 2)
-        pixels = torch.from_numpy(images[torch.randint(len(images), (batch,)).numpy()]).to(device).movedim(-1, 1) / 255
-        loss = nn.functional.mse_loss(codec(pixels), pixels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        report(step + 1, loss.item())
-    codec.eval()
 
 
 def _widths(patch: int, channels: int) -> list[int]:

@@ -1,116 +1,103 @@
-"""The codec of a world model: the built-in one or a user's, behind checks of what it returns."""
+"""What the codecs of videos and of images have in common: the built-in one or a user's, loaded and called with care."""
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlsys.arrays import local_device
+from rlsys.config.interleaved import InterleavedConfig
 from rlsys.config.world import WorldConfig
 from rlsys.errors import InputError
 from rlsys.functions import is_function_spec, load_function
-from rlsys.vision.fsq import FSQCodec
+from rlsys.vision.autoencoder import FILES, Autoencoder
 
-BUNDLED = "codec"  # the folder, inside a model's, that holds its built-in codec
-_KEY = "world.codec"
-_PIXELS_AT_ONCE = 1 << 19  # but always a whole video
+_BUNDLED = "codec"  # the folder, inside a model's, that holds its built-in codec
 
-
-class VideoCodec(Protocol):
-    """Videos are float32 [batch, frames, 3, height, width] in [0, 1]. Codes count from 0, the context's too."""
-
-    def tokenize(self, video: Tensor, /) -> tuple[Tensor, Tensor]:
-        """Codes of frame 0, [batch, 1, context codes], and of the others, [batch, frames - 1, codes a frame]."""
-
-    def detokenize(self, context: Tensor, frames: Tensor, /) -> Tensor:
-        """The video, frame 0 included."""
+Settings = WorldConfig | InterleavedConfig
 
 
-def codec_folder(world: WorldConfig, model: Path) -> Path | None:
-    """Where the built-in codec is, or None for a user's own."""
-    if world.codec is not None:
-        return None if is_function_spec(world.codec) else Path(world.codec)
-    if not (model / BUNDLED).is_dir():
-        raise InputError(f"{_KEY}: is required, because {model} holds no codec")
-    return model / BUNDLED
+def bundle_codec(settings: Settings, source: Path, destination: Path) -> None:
+    """Gives the model in `destination` the built-in codec that the one in `source` runs with."""
+    if folder := _folder(settings, source):
+        folder = source / _BUNDLED if (source / _BUNDLED).is_dir() else folder
+        if not folder.is_dir():
+            raise InputError(f"the codec in {folder} is gone, and the model needs a copy of it; put it back")
+        (destination / _BUNDLED).mkdir()
+        for name in FILES:
+            shutil.copyfile(folder / name, destination / _BUNDLED / name)
 
 
-class Codec:
-    def __init__(self, world: WorldConfig, model: Path) -> None:
-        self._world, self._device = world, local_device()
-        self.classes: int | None = None  # of its codes, where it says
+class CheckedCodec:
+    KEY: ClassVar[str]
+    BUILT_IN: ClassVar[type[Autoencoder]]
+    NEEDS: ClassVar[tuple[str, ...]]
+
+    def __init__(self, settings: Settings, model: Path) -> None:
+        self._device = local_device()
+        self._given = [str(settings.codec).rpartition(":")[2], settings.codec_args]
         self._inner: Any
-        if folder := codec_folder(world, model):
-            if world.codec_args:
-                raise InputError("world.codec_args: only your own codec takes these")
-            self._inner = FSQCodec.load(folder, _KEY)
-            self.classes = self._inner.classes
+        if settings.codec is None and not (model / _BUNDLED).is_dir():
+            raise InputError(f"{self.KEY}: is required, because {model} holds no codec")
+        if folder := _folder(settings, model):
+            if settings.codec_args:
+                raise InputError(f"{self.KEY}_args: only your own codec takes these")
+            self._inner = self.BUILT_IN.load(folder, self.KEY)
+            own = model / _BUNDLED
+            if (
+                own.is_dir()
+                and own != folder
+                and _digest(self.BUILT_IN.load(own, self.KEY), None) != _digest(self._inner, None)
+            ):
+                raise InputError(f"{self.KEY}: {folder} is not the codec in {own}, whose codes the model knows")
         else:
-            self._inner = _call(f"{world.codec}", load_function(f"{world.codec}", _KEY), **world.codec_args)
-        if lacking := [name for name in ("tokenize", "detokenize") if not callable(getattr(self._inner, name, None))]:
-            raise InputError(f"{_KEY}: {world.codec} returned a {type(self._inner).__name__}, with no {lacking[0]}()")
+            spec = str(settings.codec)
+            self._inner = self._call(spec, load_function(spec, self.KEY), **settings.codec_args)
+        if lacking := [name for name in self.NEEDS if not hasattr(self._inner, name)]:
+            raise InputError(
+                f"{self.KEY}: {settings.codec} returned a {type(self._inner).__name__}, with no {lacking[0]}"
+            )
         if isinstance(self._inner, nn.Module):
             self._inner.to(self._device).eval()
 
-    def fingerprint(self) -> str:
-        """Of its weights, or of its arguments where it is no torch module."""
-        if not isinstance(self._inner, nn.Module):
-            return hashlib.sha256(json.dumps(self._world.codec_args, sort_keys=True).encode()).hexdigest()
-        digest = hashlib.sha256(json.dumps(self._inner.settings if self.classes else None).encode())
-        for tensor in self._inner.state_dict().values():
-            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
-        return digest.hexdigest()
+    def fingerprint(self, trial: Any = None) -> str:
+        """Of its name, arguments and weights. Where it is no torch module, the codes of a `trial` stand in."""
+        return _digest(self._inner, [self._given, None if isinstance(self._inner, nn.Module) else trial])
 
-    @torch.inference_mode()
-    def encode(self, videos: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """From uint8 [frames, height, width, 3] each, to [videos, context codes] and [videos, frames - 1, codes]."""
-        contexts, frames, size = [], [], max(1, 3 * _PIXELS_AT_ONCE // videos[0].size)
-        for start in range(0, len(videos), size):
-            video = torch.from_numpy(np.stack(videos[start : start + size])).to(self._device).movedim(-1, 2) / 255
-            codes = _call("tokenize", self._inner.tokenize, video.contiguous())
-            wanted = [(len(video), 1), (len(video), video.shape[1] - 1)]
-            parts = codes if isinstance(codes, tuple | list) else [codes]
-            if [part.shape[:-1] if _is_codes(part) else None for part in parts] != wanted:
-                raise InputError(
-                    f"{_KEY}: for a video {list(video.shape)}, tokenize must return whole numbers [{len(video)}, 1, n] "
-                    f"and [{len(video)}, {wanted[1][1]}, m], not {', '.join(map(_described, parts))}"
-                )
-            contexts.append(codes[0][:, 0].cpu().numpy().astype(np.int32))
-            frames.append(codes[1].cpu().numpy().astype(np.int32))
-        return np.concatenate(contexts), np.concatenate(frames)
+    def _call(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            raise InputError(f"{self.KEY}: {name} failed with {type(error).__name__}: {error}") from error
 
-    @torch.inference_mode()
-    def decode(self, context: np.ndarray, anchor: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        """The frames after the anchor, from [videos, frames, codes] to [videos, frames, height, width, 3] in [0, 1]."""
-        distinct, places = np.unique(codes, axis=0, return_inverse=True)
-        first, second, later = (torch.tensor(part, device=self._device).long() for part in (context, anchor, distinct))
-        frames = torch.cat([second.expand(len(later), 1, -1), later], 1)
-        video = _call("detokenize", self._inner.detokenize, first.repeat(len(later), 1, 1), frames)
-        wanted = (len(frames), frames.shape[1] + 1, 3)
-        if not isinstance(video, Tensor) or video.shape[:-2] != wanted or not video.is_floating_point():
-            raise InputError(
-                f"{_KEY}: detokenize must return floats [{wanted[0]}, {wanted[1]}, 3, height, width], with frame 0, "
-                f"not {_described(video)}"
-            )
-        if not video.isfinite().all():
-            raise InputError(f"{_KEY}: detokenize returned pixels that are not finite")
-        return video[:, 2:].float().clamp(0, 1).movedim(2, -1).contiguous().cpu().numpy()[places]
+    def _pixels(self, name: str, made: Any, wanted: tuple[int, ...]) -> Tensor:
+        """Checked, in [0, 1], and with the colours last."""
+        if not isinstance(made, Tensor) or made.shape[:-2] != wanted or not made.is_floating_point():
+            shape = ", ".join(map(str, wanted))
+            raise InputError(f"{self.KEY}: {name} must return floats [{shape}, height, width], not {described(made)}")
+        if not made.isfinite().all():
+            raise InputError(f"{self.KEY}: {name} returned pixels that are not finite")
+        return made.float().clamp(0, 1).movedim(-3, -1).contiguous().cpu()
 
 
-def _call(name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except Exception as error:
-        raise InputError(f"{_KEY}: {name} failed with {type(error).__name__}: {error}") from error
+def _digest(codec: Any, given: Any) -> str:
+    digest = hashlib.sha256(
+        json.dumps(codec.settings if isinstance(codec, Autoencoder) else given, sort_keys=True).encode()
+    )
+    for tensor in codec.state_dict().values() if isinstance(codec, nn.Module) else ():
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
 
 
-def _is_codes(part: Any) -> bool:
-    return isinstance(part, Tensor) and not part.is_floating_point() and part.numel() > 0
-
-
-def _described(value: Any) -> str:
+def described(value: Any) -> str:
     return f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def _folder(settings: Settings, model: Path) -> Path | None:
+    if settings.codec is None:
+        return model / _BUNDLED
+    return None if is_function_spec(settings.codec) else Path(settings.codec)

@@ -17,12 +17,12 @@ from rlsys.arrays import local_device
 from rlsys.errors import InputError
 from rlsys.extras import missing_extra
 from rlsys.model_files import locate_model
+from rlsys.trajectory import Pixels
 
 _KEY = "world.vgg"
 _STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # channels, convolutions
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 _SMALLEST = 16
-_FRAMES_AT_ONCE = 4
 
 
 def vgg_features() -> nn.Sequential:
@@ -56,27 +56,25 @@ class Lpips:
         self._features.to(self._device)
 
     @torch.inference_mode()
-    def __call__(self, predicted: np.ndarray, real: np.ndarray) -> np.ndarray:
-        """From [frames, height, width, 3] in [0, 1] to a distance for each frame."""
+    def __call__(self, videos: Pixels, real: np.ndarray) -> np.ndarray:
+        """The distance of each frame of each video from the real one, [videos, frames]."""
         if min(real.shape[1:3]) < _SMALLEST:
             raise InputError(f"{_KEY}: LPIPS needs frames of {_SMALLEST} pixels or more, not {list(real.shape[1:3])}")
-        pairs = torch.from_numpy(np.stack([predicted, real], 1)).float()
-        pairs = ((pairs - torch.tensor(_MEAN)) / torch.tensor(_DEVIATION)).movedim(-1, 2)
-        return torch.cat([self._distance(part.to(self._device)) for part in pairs.split(_FRAMES_AT_ONCE)]).cpu().numpy()
+        frames = torch.from_numpy(np.stack([real, *videos], 1)).float()
+        frames = ((frames - torch.tensor(_MEAN)) / torch.tensor(_DEVIATION)).movedim(-1, 2)
+        return torch.stack([self._distances(frame.to(self._device)) for frame in frames], 1).double().cpu().numpy()
 
-    def _distance(self, pairs: Tensor) -> Tensor:
-        features = pairs.flatten(0, 1)
+    def _distances(self, features: Tensor) -> Tensor:
+        """From the first image, of each of the others."""
         stages: list[Tensor] = []
         for layer in self._features:
             if isinstance(layer, nn.MaxPool2d):
-                unit = nn.functional.normalize(features, dim=1, eps=1e-10)
-                stages.append(
-                    ((unit[::2] - unit[1::2]).square() * self._channel_weights[len(stages)]).sum(1).mean((1, 2))
-                )
+                unit, weights = nn.functional.normalize(features, dim=1, eps=1e-10), self._channel_weights[len(stages)]
+                stages.append(((unit[1:] - unit[0]).square() * weights).sum(1).mean((1, 2)))
                 if len(stages) == len(_STAGES):
                     break
             features = layer(features)
-        return torch.stack(stages).sum(0).double()
+        return torch.stack(stages).sum(0)
 
 
 @cache

@@ -8,7 +8,7 @@ import pytest
 from rlsys import InputError
 from rlsys.data.scenes import bin_actions, with_shuffled_actions
 from rlsys.plan import make_plan
-from rlsys.vision.codec import Codec
+from rlsys.vision.video_codec import Codec
 from tests import worlds
 
 
@@ -117,6 +117,26 @@ def test_a_bad_manifest_is_refused(plan, change, message):
         plan(manifest=lambda manifest: manifest.update(change))
 
 
+def test_of_several_held_out_splits_one_must_be_named(plan):
+    def relabel(manifest):
+        manifest["cases"][7]["split"] = "val"
+
+    with pytest.raises(InputError, match=r"has the splits test, train, val; name one in data.eval_split"):
+        plan(manifest=relabel)
+    assert [prompt.id for prompt in plan("data.eval_split=val", manifest=relabel).held_out] == ["case-7"]
+
+
+def test_a_run_notices_another_codec(plan):
+    assert plan().identity["world.codec"] != plan("world.codec_args={classes: 5}").identity["world.codec"]
+
+
+def test_an_encoder_without_its_tokenizer_is_refused(plan, instructed, tmp_path):
+    encoder = worlds.write_t5(tmp_path / "t5")
+    (encoder / "tokenizer.json").unlink()
+    with pytest.raises(InputError, match=r"world.instruction_encoder: .*tokenizer"):
+        plan(instructed[1], f"world.instruction_encoder={encoder}")
+
+
 def test_two_manifests_may_not_share_an_episode_under_other_names(configure_world, episodes, tmp_path):
     other = shutil.copytree(episodes, tmp_path / "other")
     case = json.loads((other / "manifest.json").read_text())["cases"][3] | {
@@ -136,7 +156,7 @@ def test_two_manifests_may_not_share_an_episode_under_other_names(configure_worl
         ("world.codec_args={fault: nothing}", "returned a NoneType, with no tokenize"),
         ("world.codec_args={fault: raises}", "world.codec: tokenize failed with ZeroDivisionError"),
         ("world.codec_args={fault: floats}", "must return whole numbers .* not torch.float32"),
-        ("world.codec_args={fault: short}", "detokenize must return .* with frame 0"),
+        ("world.codec_args={fault: short}", "detokenize, which gives frame 0 too, must return"),
         ("world.codec_args={fault: small}", r"decodes frames of \[16, 8, 3\], but the episodes have \[16, 16, 3\]"),
         ("world.codec_args={classes: 9}", "world.frame_codes: is 7, but the codec gives codes from 0 to 8"),
         ("world.codec_args={context: [32, 16]}", "world.recent: a frame with its memory has 533 tokens, over"),
@@ -147,7 +167,7 @@ def test_two_manifests_may_not_share_an_episode_under_other_names(configure_worl
         ("rewards=[{fn: exact_match}]", "not built in for model.kind world"),
         ("rewards=[{fn: neg_mae, name: mae}]", "'mae' is taken"),
         ("rollout.max_new_tokens=9", "rollout.max_new_tokens: is for text"),
-        ("model.kind=text", "world.codec: is for world models"),
+        ("model.kind=text", "world.codec: is for model.kind world, and this model's is text"),
         ("algorithm.importance_cap=2", "algorithm.importance_cap: .* the proposer grouped_beam has none"),
         ("algorithm={name: rec, weight: importance_sampling}", "algorithm.weight: .* grouped_beam has none"),
     ],

@@ -7,6 +7,7 @@ import pytest
 from rlsys import InputError
 from rlsys.data.order import PromptOrder
 from rlsys.data.prompts import load_prompts, prompts_fingerprint
+from rlsys.data.rows import RowReader
 from rlsys.policies.tokenizer import Tokenizer
 from tests import tiny
 
@@ -17,7 +18,9 @@ CHAT = [{"role": "user", "content": "ef"}]
 def load(configure, model, tmp_path):
     def prompts(content, *overrides):
         (tmp_path / "rows.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_prompts("train", configure(f"data.train={tmp_path}/rows.jsonl", *overrides), Tokenizer(model()))
+        return load_prompts(
+            "train", RowReader(configure(f"data.train={tmp_path}/rows.jsonl", *overrides), Tokenizer(model()))
+        )
 
     return prompts
 

@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 import torch
+import transformers
 
 from rlsys import InputError
 from rlsys.data.dataset import demonstration
@@ -8,6 +11,14 @@ from rlsys.plan import make_plan
 from rlsys.policies.tokenizer import Tokenizer
 from tests import plain, tiny
 from tests.local import LocalJob, compare_with_plain
+
+
+def chosen(prompt):
+    return prompt.target.steps["text"].choices[:, 0].tolist()
+
+
+def completed(tokenizer, prompt, text):
+    return tokenizer.decode(tokenizer.closed(prompt, tokenizer.continuation(prompt, text, {}), {}), special=True)
 
 
 @pytest.fixture
@@ -30,7 +41,7 @@ def test_the_loss_is_transformers_own_on_the_completion_and_its_end_token(superv
     plan = make_plan(
         supervised([{"prompt": "c a", "completion": "ab e"}, chat, {"prompt": "d", "completion": ""}], "rewards=[]")
     )
-    assert [[tiny.TOKENS[t] for t in p.target] for p in plan.train] == [
+    assert [[tiny.TOKENS[t] for t in chosen(p)] for p in plan.train] == [
         ["ab", " ", "e", "</s>"],
         ["g", "</s>"],
         ["</s>"],
@@ -38,9 +49,9 @@ def test_the_loss_is_transformers_own_on_the_completion_and_its_end_token(superv
     assert plan.roles == ("learner",)
     total = 0
     for prompt in plan.train:
-        ids, labels = [*prompt.tokens, *prompt.target], [*[-100] * len(prompt.tokens), *prompt.target]
+        ids, labels = [*prompt.tokens, *chosen(prompt)], [*[-100] * len(prompt.tokens), *chosen(prompt)]
         total += plain.load(model())(torch.tensor([ids]).long(), labels=torch.tensor([labels]).long()).loss * len(
-            prompt.target
+            chosen(prompt)
         )
     groups = [demonstration(prompt, plan.config, 0) for prompt in plan.train]
     assert LocalJob(plan.config).train(groups, [[0.0]] * 3)[0]["loss/total"] == pytest.approx(
@@ -51,10 +62,19 @@ def test_the_loss_is_transformers_own_on_the_completion_and_its_end_token(superv
 def test_a_chat_completion_ends_as_the_template_ends_a_turn(model):
     real = Tokenizer(locate_model("HuggingFaceTB/SmolLM2-135M-Instruct"))
     chat = [{"role": "user", "content": "hi"}]
-    assert real.decode(real.encode_completion(chat, "Hello.", {}), special=True) == "Hello.<|im_end|>"
+    assert completed(real, chat, "Hello.") == "Hello.<|im_end|>"
     other = Tokenizer(model())
     other.end_ids.append(tiny.TOKENS.index(":"))
-    assert [other.decode(other.encode_completion(p, "e", {}), special=True) for p in (chat, "a")] == ["e:", "e</s>"]
+    assert [completed(other, p, "e") for p in (chat, "a")] == ["e:", "e</s>"]
+
+
+def test_a_completion_gets_no_space_that_its_text_lacks(model, tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "\u2581", "a", "=", "4", "\u25814"]
+    transformers.LlamaTokenizer({piece: n for n, piece in enumerate(pieces)}, [("\u2581", "4")]).save_pretrained(
+        tmp_path
+    )
+    shutil.copy(model() / "config.json", tmp_path)
+    assert [Tokenizer(tmp_path).continuation("a=", text, {}) for text in ("4", " 4")] == [[6], [7]]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +85,7 @@ def test_a_chat_completion_ends_as_the_template_ends_a_turn(model):
         ({"completion": [{"role": "user", "content": "a"}]}, "run.seed=0", "one assistant message"),
         ({"completion": "e" * 600}, "run.seed=0", r"its completion \(601\) are over the model's 512"),
         ({"completion": "e"}, "sync.offset=1", "sync.offset: has no meaning in supervised"),
+        ({"completion": "e"}, "rollout.temperature=0.6", "rollout.temperature: has no meaning"),
         ({"completion": "e"}, "rollout.proposer=beam", "rollout.proposer: has no meaning"),
         ({"completion": "e"}, "algorithm.importance_cap=2", "algorithm.importance_cap: .* given steps have none"),
     ],

@@ -100,7 +100,9 @@ def test_an_async_function_keeps_its_event_loop(reward):
 
 def test_an_answer_that_a_built_in_cannot_read_is_found_before_the_run():
     with pytest.raises(InputError, match="rows, row 2: exact_match needs text or a number"):
-        Reward(Config(rewards=[RewardConfig("exact_match")]), 0).check([PROMPT, replace(PROMPT, columns={"answer": ["x"]})], "rows")
+        Reward(Config(rewards=[RewardConfig("exact_match")]), 0).check(
+            [PROMPT, replace(PROMPT, columns={"answer": ["x"]})], "rows"
+        )
 
 
 def test_built_in_rewards():

@@ -77,8 +77,10 @@ def vgg(tmp_path_factory):
 def test_lpips_is_that_of_torchmetrics_on_the_same_random_vgg(vgg, monkeypatch, world):
     monkeypatch.setattr(their_lpips, "_get_tv_model_features", lambda *_: vgg[1])
     expected = their_lpips._LPIPS(net="vgg")(*PAIR, normalize=True).flatten()
-    np.testing.assert_allclose(Lpips(str(vgg[0]))(NOISY, REAL), expected, rtol=1e-4)
-    assert frames.neg_lpips(str(vgg[0]), [NOISY, REAL], [REAL, REAL]) == pytest.approx([-expected.mean().item(), 0], abs=1e-5)
+    np.testing.assert_allclose(Lpips(str(vgg[0]))([NOISY], REAL)[0], expected, rtol=1e-4)
+    assert frames.neg_lpips(str(vgg[0]), [NOISY, REAL], [REAL, REAL]) == pytest.approx(
+        [-expected.mean().item(), 0], abs=1e-5
+    )
     with pytest.raises(InputError, match=r"world.vgg: .* is not a VGG-16"):
         Lpips(str(world()))
 
@@ -102,6 +104,7 @@ def test_the_published_recipe_runs_at_a_small_width(vgg, tmp_path):
     overrides = [f"model.path={worlds.write_model(tmp_path / 'llama', **sizes)}", f"run.dir={tmp_path}/run"]
     overrides += [f"data={{train: {episodes}, eval: {episodes}}}", f"world={{vgg: {vgg[0]}, cache: {tmp_path}}}"]
     overrides += [f"world.codec={worlds.CODEC}", "world.codec_args={classes: 4375, context: [32, 40], frame: [8, 10]}"]
+    overrides += [f"world.action_ranges={[[-2, 2]] * 13}"]
     plan = make_plan(rlsys.load_config("futureworlds", overrides))
     (prompt,), job, rewards = plan.train, LocalJob(plan.config), RewardWorker(plan.config, plan.background)
     context, anchor, action = np.split(prompt.tokens, [1280, 1360])

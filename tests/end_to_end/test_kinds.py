@@ -1,6 +1,7 @@
-"""Supervised training and world models, through the Python API on one embedded Ray."""
+"""Supervised training and the policies with pixels, through the Python API on one embedded Ray."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -38,15 +39,23 @@ def test_a_world_model_learns_from_episodes_beats_its_controls_and_is_post_train
     assert measured["control/shuffled_actions/object_iou"] < 0.6
     stays = [(~worlds.episode(seed)["actions"][1].astype(bool)).all() for seed in range(96, 104)]
     assert measured["control/last_frame/object_iou@1"] == pytest.approx(sum(stays) / 8, abs=0.02)
-    gifs = sorted((result.run_dir / "gifs/step-000250").iterdir())
-    assert [(gif.name, Image.open(gif).n_frames) for gif in gifs[::3]] == [("001.gif", 5), ("004.gif", 5)]
+    gifs = sorted((result.run_dir / "pictures/step-000250").iterdir())
+    assert [(gif.name, Image.open(gif).n_frames) for gif in gifs[::3]] == [
+        ("001.gif", 5),
+        ("004.gif", 5),
+        ("007.gif", 5),
+    ]
+
+    with pytest.raises(rlsys.InputError, match=r"trained for other inputs: world.action_ranges was"):
+        rlsys.evaluate(replace(supervised, world=replace(supervised.world, action_ranges=[[0, 2], [0, 2]])))
 
     def post_train(name, *steps):
         given = (data, f"model.path={result.model_dir}", f"run.dir={tmp_path / name}", "rollout.diversity_penalty=20")
         return [rlsys.train(configure_world(*given, f"run.steps={until}")) for until in steps][-1].run_dir
 
     run = post_train("resumed", 1, 3)
-    rows, searches = read_log(run), read_log(run, "searches")
+    rows, searches, unbroken = read_log(run), read_log(run, "searches"), post_train("unbroken", 3)
+    assert rows[-1] == read_log(unbroken)[-1] and searches == read_log(unbroken, "searches")
     assert all(
         row["rollout/distinct"] > 1 and row["policy/logprob_gap"] < 1e-4 and row["grad_norm"] for row in rows[1:]
     )
@@ -62,3 +71,23 @@ def test_text_is_trained_supervised_by_the_learners_alone_and_resumes(configure,
     metrics = rlsys.train(configure(*given, "run.steps=60", "optimizer.eps=1e-8")).metrics
     assert [row["step"] for row in metrics] == list(range(1, 61))
     assert metrics[-1]["loss/total"] < 0.5 < 2 < metrics[0]["loss/total"]
+
+
+def test_an_interleaved_policy_learns_to_draw_and_its_evaluation_leaves_a_grid(configure_drawing, tmp_path):
+    given = (f"data.eval={tmp_path}/draw.jsonl", "eval={temperature: 1, group_size: 8}", "rollout.group_size=8")
+    first, *_, last = (result := rlsys.train(configure_drawing(*given, "run={steps: 20, eval_every: 0}"))).metrics
+    assert first["eval/ink"] < 0.4 and last["eval/ink"] > 0.8 and last["rollout/images"] >= 1
+    assert last["text/divergence"] != last["visual/divergence"] > 0 and "rollout/unfinished_images" in last
+    assert Image.open(result.run_dir / "pictures/step-000020/grid.png").height == 4 * 52 + 4
+
+
+def test_a_vision_language_model_learns_what_only_its_image_tells(configure_seeing, tmp_path):
+    for colour in ("red", "blue"):
+        Image.new("RGB", (8, 8), colour).save(tmp_path / f"{colour}.png")
+    rows = [
+        {"prompt": "<image>a", "image": f"{c}.png", "answer": answer} for c, answer in (("red", "e"), ("blue", "f"))
+    ]
+    data = "data={{train: {0}, eval: {0}}}".format(tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    given = ("rollout={group_size: 32, max_new_tokens: 1}", "run={steps: 30, eval_every: 0}", "algorithm.name=grpo")
+    first, *_, last = rlsys.train(configure_seeing("qwen2_vl", data, *given, "rewards=[{fn: exact_match}]")).metrics
+    assert first["eval/reward"] < 1 == last["eval/reward"] and last["policy/logprob_gap"] < 1e-4

@@ -1,6 +1,7 @@
 """Recording episodes from a Gymnasium environment, under random actions."""
 
 import hashlib
+import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from rlsys.episodes import MANIFEST, SCHEMA_VERSION, TRAIN
 from rlsys.errors import InputError
 from rlsys.extras import import_extra
 from rlsys.files import new_folder, write_json
+from rlsys.reporting.terminal import Terminal
 
 _MOST_FAILURES = 200
 
@@ -29,8 +31,8 @@ def record(
     repeat: int,
     seed: int,
     env_args: Mapping[str, Any],
-) -> int:
-    """Writes `episodes` to train on and `held_out` more. Returns how many others ended too early to be kept.
+) -> None:
+    """Writes `episodes` to train on and `held_out` more, all whole and all different.
 
     Each action is drawn without a look at the state, and held for `repeat` steps. A frame is the central `crop` of the
     picture's width and height, scaled to `size` x `size`.
@@ -43,28 +45,38 @@ def record(
         raise InputError(f"cannot make the environment {environment}: {error}") from None
     if "rgb_array" not in env.metadata.get("render_modes", ()):
         raise InputError(f"the environment {environment} does not render to rgb_array")
-    cases: list[dict[str, Any]] = []
-    seeds, short, in_a_row = np.random.default_rng(seed), 0, 0
+    cases: dict[str, dict[str, Any]] = {}  # by sha256
+    seeds, left_out, in_a_row = np.random.default_rng(seed), 0, 0
     with env, new_folder(destination) as folder:
         while len(cases) < episodes + held_out:
-            played = _play(env, int(seeds.integers(2**31)), frames, repeat)
-            short, in_a_row = (short + 1, in_a_row + 1) if played is None else (short, 0)
-            if in_a_row == _MOST_FAILURES:
+            try:
+                played = _play(env, int(seeds.integers(2**31)), frames, repeat)
+            except Exception as error:
                 raise InputError(
-                    f"{in_a_row} episodes of {environment} in a row ended before {frames} frames; "
-                    "ask for fewer frames, or repeat each action less"
-                )
-            if played is None:
+                    f"the environment {environment} failed with {type(error).__name__}: {error}"
+                ) from error
+            content = played and _packed(np.stack([_shrink(picture, size, crop) for picture in played[0]]), played[1])
+            if not content or (digest := hashlib.sha256(content).hexdigest()) in cases:
+                left_out, in_a_row = left_out + 1, in_a_row + 1
+                if in_a_row == _MOST_FAILURES:
+                    raise InputError(
+                        f"{in_a_row} episodes of {environment} in a row ended before {frames} frames, or were like an "
+                        "earlier one; change --frames, --repeat or --episodes"
+                    )
                 continue
-            name = f"{seed}-{len(cases):06}"  # recordings with other seeds hold other episodes
-            file = folder / f"{name}.npz"
-            images = np.stack([_shrink(picture, size, crop) for picture in played[0]])
-            np.savez_compressed(file, images=images, actions=np.stack(played[1]), instruction="")
+            name, in_a_row = f"{seed}-{len(cases):06}", 0  # recordings with other seeds hold other episodes
+            (folder / f"{name}.npz").write_bytes(content)
             case = {"id": name, "episode_id": name, "split": TRAIN if len(cases) < episodes else "eval"}
-            digest = hashlib.sha256(file.read_bytes()).hexdigest()
-            cases.append(case | {"file": file.name, "sha256": digest, "frames": frames})
-        write_json(folder / MANIFEST, {"schema_version": SCHEMA_VERSION, "dataset": environment, "cases": cases})
-    return short
+            cases[digest] = case | {"file": f"{name}.npz", "sha256": digest, "frames": frames}
+        manifest = {"schema_version": SCHEMA_VERSION, "dataset": environment, "cases": list(cases.values())}
+        write_json(folder / MANIFEST, manifest)
+    others = f"; {left_out} more ended too early or were repeats" if left_out else ""
+    Terminal().say(f"{episodes} + {held_out} episodes are in {destination}{others}")
+
+
+def _packed(images: np.ndarray, actions: list[np.ndarray]) -> bytes:
+    np.savez_compressed(stream := io.BytesIO(), images=images, actions=np.stack(actions), instruction="")
+    return stream.getvalue()
 
 
 def _play(env: Any, seed: int, frames: int, repeat: int) -> tuple[list[np.ndarray], list[np.ndarray]] | None:

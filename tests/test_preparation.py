@@ -9,7 +9,9 @@ from PIL import Image
 import rlsys
 from rlsys.cli import main
 from rlsys.episodes import read_episode, read_manifest
+from rlsys.examples import digits
 from rlsys.plan import make_plan
+from rlsys.rollout.worker import RolloutWorker
 from rlsys.vision.fsq import FSQCodec
 from tests import worlds
 
@@ -56,12 +58,38 @@ def test_a_codec_learns_and_a_new_model_needs_no_other_setting(tmp_path, episode
         settings = make_plan(rlsys.load_config(recipe, given)).config.world
         assert (settings.frame_codes, settings.context_codes, settings.action_bins) == (12, 12, 5)
     assert json.loads((model / "config.json").read_text())["vocab_size"] == 29
-    with pytest.raises(rlsys.InputError, match=r"model.kind: .* is a world model"):
-        make_plan(rlsys.load_config("quickstart", given[:1]))
+    with pytest.raises(rlsys.InputError, match=r"model.kind: is text, but .* holds a world model"):
+        make_plan(rlsys.load_config("quickstart", [given[0], "model.kind=text"]))
+    assert world("codec", episodes, tmp_path / "other", "--patch", 8, "--levels", "4,3", "--steps", 1) == 0
+    with pytest.raises(rlsys.InputError, match=r"world.codec: .*other is not the codec in"):
+        make_plan(rlsys.load_config("world", [*given, f"world.codec={tmp_path}/other"]))
 
     (model / "world.json").write_text('{"format_version": 2}')
     with pytest.raises(rlsys.InputError, match=r"world.json has format 2"):
         make_plan(rlsys.load_config("world", given))
+
+
+def test_the_digits_example_prepares_a_model_that_draws_with_a_trained_codec(tmp_path):
+    digits.prepare(data := tmp_path / "digits")
+    options = ["--size", "8", "--patch", "4", "--bits", "8", "--steps", "200"]
+    assert main(["interleaved", "codec", str(data / "images"), str(tmp_path / "codec"), *options]) == 0
+    assert main(["interleaved", "model", str(data / "base"), str(tmp_path / "codec"), str(tmp_path / "model")]) == 0
+    given = [f"model.path={tmp_path}/model", f"data.train={data}/draw.jsonl", f"run.dir={tmp_path}/run"]
+    plan = make_plan(rlsys.load_config("interleaved", given))
+    assert (plan.config.model.kind, plan.config.interleaved.steps, plan.config.interleaved.bits) == (
+        "interleaved",
+        4,
+        8,
+    )
+
+    # The data set starts with the ten digits in order. Both classifiers still read most of them after the codec.
+    codec = RolloutWorker(plan.config).writer.codec
+    drawn = codec.decode(codec.encode([Image.open(data / f"images/{n:04}.png").convert("RGB") for n in range(10)]))
+    calls = [([f"{n}<image>", "<image>"], [drawn[n : n + 1]] * 2, [str(n)] * 2) for n in range(10)]
+    for reward in (digits.classifier, digits.judged):
+        right, unwritten = np.mean([reward(*call) for call in calls], 0)
+        assert right > 0.5 and unwritten == 0
+    assert digits.variety([drawn[:1]] * 2) == [0, 0] and digits.variety([drawn[:1], drawn[1:2]])[0] > 0.1
 
 
 def test_every_code_has_its_own_digits():
@@ -76,6 +104,7 @@ def test_every_code_has_its_own_digits():
     [
         ("record NoSuch-v0 NEW", "cannot make the environment NoSuch-v0"),
         ('record Pendulum-v1 NEW --env-args {"colour":1}', "colour"),
+        ('record Pendulum-v1 NEW --env-args {"g":"1"}', "Pendulum-v1 failed with TypeError"),
         ("record CartPole-v1 NEW --frames 3 --repeat 99", "200 episodes of CartPole-v1 in a row ended before 3 frames"),
         ("record Pendulum-v1 EPISODES", "exists; name a new folder"),
         ("codec EPISODES NEW --patch 32", "a power of two that divides 16 and 16, not 32"),

@@ -1,0 +1,10 @@
+# Teaches a small vision-language model to read digits. `make vision-language` passes data.train and data.eval.
+run: {dir: runs/vision-language, steps: 50, eval_every: 25, checkpoint_every: 25, keep_checkpoints: 1}
+model:
+  path: HuggingFaceTB/SmolVLM-256M-Instruct
+  image_processor: {do_image_splitting: false, size: {longest_edge: 512}}
+data: {prompts_per_step: 6}
+rewards: [{fn: "rlsys.examples.digits:reads_digit"}]
+rollout: {group_size: 16, max_new_tokens: 4}
+algorithm: {name: grpo}
+optimizer: {lr: 2.0e-5}

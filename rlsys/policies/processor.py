@@ -1,0 +1,113 @@
+"""A vision-language model's processor: from messages and images to tokens and pixels."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from PIL import Image
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+
+from rlsys.contents import MOST_ROWS, content_ids
+from rlsys.errors import InputError
+from rlsys.images import TAG, open_picture
+from rlsys.policies.tokenizer import Tokenizer
+from rlsys.trajectory import Messages, Picture
+
+_IMAGE = {"type": "image"}
+
+
+class Processor(Tokenizer):
+    def __init__(self, folder: Path, arguments: Mapping[str, Any], now: datetime | None = None) -> None:
+        super().__init__(folder, now, vision=True)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        try:
+            self._processor = _without_video(PROCESSOR_MAPPING[type(config)]).from_pretrained(folder)
+            self.placeholder: int = config.image_token_id
+            images = self._processor.image_processor
+            if unknown := [name for name in arguments if not hasattr(images, name)]:
+                raise InputError(f"model.image_processor: {type(images).__name__} has no setting {unknown[0]!r}")
+            self._processor.image_processor = type(images).from_dict(images.to_dict() | dict(arguments))
+        except InputError:
+            raise
+        except Exception as error:
+            cause = " ".join(str(error).split())[:300]
+            raise InputError(f"model.path: cannot load the processor in {folder}: {cause}") from error
+        self._inner.chat_template = self._processor.chat_template or self._inner.chat_template
+        # The model's own forward pass would look for an image behind each of these.
+        marks = (self.placeholder, getattr(config, "video_token_id", None))
+        self.banned_ids = [mark for mark in marks if mark is not None and mark < self.classes]
+
+    def encode_with(
+        self, content: str | Messages, pictures: Sequence[Picture], template_args: Mapping[str, Any]
+    ) -> np.ndarray:
+        """Each image's positions get ids that name it. Raises ValueError with the cause."""
+        text = self._marked(content, len(pictures), template_args)
+        if not pictures:
+            tokens = np.array(self.encode(content, template_args), np.int64)
+            if np.isin(tokens, self.banned_ids).any():
+                raise ValueError("the prompt holds the model's image token, but the row has no image")
+            return tokens
+        images = [open_picture(picture) for picture in pictures]
+        # A template writes the first token itself.
+        tokens = self._run([text], [images], add_special_tokens=isinstance(content, str))["input_ids"][0].numpy().copy()
+        places = np.flatnonzero(tokens == self.placeholder)
+        counts = [len(places)]
+        if len(images) > 1:
+            counts = (self.inputs([[image] for image in images])["input_ids"] == self.placeholder).sum(1).tolist()
+        if sum(counts) != len(places) or not 0 < min(counts) <= max(counts) <= MOST_ROWS:
+            raise ValueError(f"its images take {counts} positions on their own, and {len(places)} in the prompt")
+        tokens[places] = np.concatenate([content_ids(p.key, count) for p, count in zip(pictures, counts, strict=True)])
+        return tokens
+
+    def inputs(self, rows: Sequence[Sequence[Image.Image]]) -> dict[str, Any]:
+        """The model's inputs for rows that each hold their images and a word."""
+        return self._run([self._marked(f"{TAG * len(images)}a", len(images), {}) for images in rows], rows)
+
+    def _run(self, texts: list[str], images: Sequence[Sequence[Image.Image]], **options: Any) -> dict[str, Any]:
+        padding = {"padding": True, "padding_side": "right"} if len(texts) > 1 else {}
+        try:
+            return dict(self._processor(text=texts, images=images, return_tensors="pt", **padding, **options))
+        except Exception as error:
+            raise ValueError(f"the processor failed with {type(error).__name__}: {error}") from error
+
+    def _marked(self, content: str | Messages, images: int, template_args: Mapping[str, Any]) -> str:
+        """The text, with the model's own mark where each image goes. With no tag at all, they go first."""
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        parts = [_parts(message.get("content")) for message in messages]
+        tags = sum(part == _IMAGE for own in parts for part in own)
+        if not tags and (first := next((at for at, m in enumerate(messages) if m["role"] == "user"), None)) is not None:
+            parts[first], tags = [_IMAGE] * images + parts[first], images
+        if tags != images:
+            raise ValueError(f"the prompt has {tags} image tags, and the row has {images} images")
+        if isinstance(content, str):
+            return "".join(self._mark() if part == _IMAGE else part["text"] for part in parts[0])
+        return self.prompt_text([m | {"content": own} for m, own in zip(messages, parts, strict=True)], template_args)
+
+    def _mark(self) -> str:
+        around = (getattr(self._processor, f"vision_{side}_token", "") for side in ("start", "end"))
+        return str(self._processor.image_token).join(around)
+
+    def _render(self, messages: Messages, options: Mapping[str, Any]) -> str:
+        """Some of these templates drop a content that is plain text."""
+        return super()._render([m | {"content": _parts(m.get("content"))} for m in messages], options)
+
+
+def _parts(content: Any) -> list[dict[str, str]]:
+    """A message's content as texts and images. An image is a part of its own, or a tag in a text."""
+    parts = []
+    for part in [{"type": "text", "text": content or ""}] if not isinstance(content, list) else content:
+        if part["type"] == "image":
+            parts.append(_IMAGE)
+            continue
+        for number, text in enumerate(part["text"].split(TAG)):
+            parts += [_IMAGE] * bool(number) + [{"type": "text", "text": text}] * bool(text)
+    return parts or [{"type": "text", "text": ""}]
+
+
+def _without_video(processor: type) -> Any:
+    """Video processors need torchvision, and no video is ever passed."""
+    names = [name for name in processor.get_attributes() if name != "video_processor"]  # type: ignore[attr-defined]
+    return type(processor.__name__, (processor,), {"get_attributes": classmethod(lambda _: names)})

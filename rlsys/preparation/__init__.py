@@ -1,0 +1,1 @@
+"""What comes before a first run: episodes, a trained codec, a model that fits it."""

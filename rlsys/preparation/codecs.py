@@ -1,0 +1,74 @@
+"""Training a built-in codec, and showing what it keeps."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from rlsys.arrays import local_device
+from rlsys.errors import InputError, RunError
+from rlsys.files import new_folder
+from rlsys.reporting.terminal import Terminal
+from rlsys.vision import metrics
+from rlsys.vision.autoencoder import Autoencoder
+
+MOST_BYTES = 1 << 30  # of images in memory
+JUDGED = 96
+_PREVIEW = "preview.png"
+_SHOWN = 12
+_WARMUP_STEPS = 50
+
+
+def train_codec(
+    make: Callable[[], Autoencoder],
+    images: np.ndarray,
+    held_out: np.ndarray | None,
+    destination: Path,
+    *,
+    steps: int,
+    batch: int,
+    lr: float,
+    seed: int,
+) -> None:
+    """Images are uint8 [count, height, width, 3]."""
+    terminal, device = Terminal(), local_device()
+    with new_folder(destination) as folder, torch.random.fork_rng():
+        torch.manual_seed(seed)
+        try:
+            codec = make().to(device)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        optimizer = torch.optim.AdamW(codec.parameters(), lr, betas=(0.9, 0.99), weight_decay=0, fused=True)
+        for step in range(1, steps + 1):
+            share = min(step / _WARMUP_STEPS, (1 + math.cos(math.pi * (step - 1) / steps)) / 2)
+            optimizer.param_groups[0]["lr"] = lr * share
+            pixels = (
+                torch.from_numpy(images[torch.randint(len(images), (batch,)).numpy()]).to(device).movedim(-1, 1) / 255
+            )
+            loss = torch.nn.functional.mse_loss(codec(pixels), pixels)
+            if not loss.isfinite():
+                raise RunError(f"the codec's loss is not finite at step {step}; lower --lr")
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if step % max(1, steps // 10) == 0:
+                terminal.say(f"step {step:>5}  squared error {loss.item():.3g}")
+        codec.cpu().eval().save(folder)
+        decibels = _preview(codec, (images if held_out is None else held_out)[:JUDGED] / np.float32(255), folder)
+    judged = "training" if held_out is None else "held-out"
+    terminal.say(f"{codec.summary()}; PSNR {decibels:.1f} dB on {judged} images.")
+    terminal.say(f"Look at {destination / _PREVIEW}: a model cannot learn what its codec loses.")
+
+
+@torch.no_grad()
+def _preview(codec: Autoencoder, real: np.ndarray, folder: Path) -> float:
+    """Draws images above their reconstructions, and returns the mean PSNR."""
+    parts = torch.from_numpy(real).movedim(-1, 1).split(_SHOWN)
+    made = torch.cat([codec(part) for part in parts]).clamp(0, 1).movedim(1, -1).numpy()
+    rows = np.concatenate([np.concatenate(list(own[:_SHOWN]), 1) for own in (real, made)])
+    scale = max(1, 96 // real.shape[1])
+    Image.fromarray((rows * 255).round().astype(np.uint8).repeat(scale, 0).repeat(scale, 1)).save(folder / _PREVIEW)
+    return float(metrics.psnr(made, real).mean())

@@ -1,0 +1,102 @@
+"""Generating text and images in one trajectory. Each row switches between the two on its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlsys.images import TAG
+from rlsys.policies.head import Head
+from rlsys.policies.transcript import ImageRule, Transcript
+from rlsys.rollout.candidates import log_softmax, without
+from rlsys.rollout.decoders import growing_decoder
+from rlsys.rollout.diagnostics import Proposal, differences
+from rlsys.rollout.sampling import draw
+from rlsys.rollout.text import TextWriter
+from rlsys.trajectory import TEXT, VISUAL, Request, Trajectory
+from rlsys.vision.image_codec import BitCodec
+
+
+@dataclass
+class _Row:
+    transcript: Transcript
+    rng: np.random.Generator | None  # None takes the likeliest
+    ended: bool = False
+
+
+@dataclass(frozen=True)
+class InterleavedWriter:
+    """`max_new_tokens` counts steps of both kinds, and no forced token."""
+
+    text: TextWriter
+    rule: ImageRule
+    codec: BitCodec
+
+    def write(self, requests: Sequence[Request], width: int, temperature: float) -> list[Proposal]:
+        policy, limit = self.text.policy, self.text.config.max_new_tokens
+        rows = [
+            _Row(
+                Transcript(request.tokens, self.rule),
+                np.random.default_rng([request.seed, member]) if temperature else None,
+            )
+            for request in requests
+            for member in range(width)
+        ]
+        decoder = growing_decoder(policy, [request.tokens for request in requests], width, self.text.budget)
+        heads, hidden, live = policy.heads(temperature or 1.0), decoder.start(), rows
+        while True:
+            due = [row.transcript.due for row in live]
+            for kind, step in ((TEXT, self._write), (VISUAL, self._draw)):
+                if places := [at for at, own in enumerate(due) if own == kind]:
+                    step([live[at] for at in places], policy.head_input(kind, hidden[places]), heads[kind])
+            for row in (row for row, own in zip(live, due, strict=True) if own is None):
+                row.transcript.close_image()
+            kept = [at for at, row in enumerate(live) if not row.ended and len(row.transcript) < limit]
+            if not (live := [live[at] for at in kept]):
+                return [self._proposal(rows[start : start + width]) for start in range(0, len(rows), width)]
+            with policy.holding(dict(item for row in live for item in row.transcript.newest_content())):
+                hidden = decoder.advance(np.array(kept), np.array([row.transcript.inputs[-1] for row in live]))
+
+    def _write(self, rows: list[_Row], hidden: Tensor, head: Head) -> None:
+        config, ends = self.text.config, self.text.tokenizer.end_ids
+        logprobs = log_softmax(self.text.policy.token_logits(head, hidden))
+        may_end = torch.tensor([len(row.transcript) >= config.min_new_tokens for row in rows], device=hidden.device)
+        proposal = (
+            torch.where(may_end[:, None], logprobs, without(logprobs, ends)) if config.min_new_tokens else logprobs
+        )
+        uniforms = _uniforms(rows, 1, hidden.device)
+        chosen = proposal.argmax(-1) if uniforms is None else draw(proposal, uniforms[:, 0], config.top_p, config.top_k)
+        recorded = logprobs.gather(-1, chosen[:, None])[:, 0]
+        for row, token, logprob, allowed in zip(
+            rows, chosen.tolist(), recorded.tolist(), may_end.tolist(), strict=True
+        ):
+            row.transcript.write(token, logprob)
+            row.ended = allowed and row.transcript.due == TEXT and self.text.ends(np.array(row.transcript.texts[-1]))
+
+    def _draw(self, rows: list[_Row], hidden: Tensor, head: Head) -> None:
+        """Each bit on its own, whatever top-p and top-k say."""
+        logprobs, uniforms = log_softmax(head.logits(hidden)), _uniforms(rows, head.factors, hidden.device)
+        bits = logprobs.argmax(-1) if uniforms is None else (uniforms < logprobs[..., 1].exp()).long()
+        recorded = logprobs.gather(-1, bits[..., None])[..., 0]
+        for row, own, scores in zip(rows, bits.cpu().numpy(), recorded.cpu().numpy(), strict=True):
+            row.transcript.draw(own, scores)
+
+    def _proposal(self, rows: list[_Row]) -> Proposal:
+        trajectories, bits = [], [row.transcript.images() for row in rows]
+        for row in rows:
+            *before, last = row.transcript.texts
+            texts = [*map(self.text.tokenizer.decode, before), self.text.text(last, not row.ended) if last else ""]
+            trajectories.append(Trajectory((row.transcript.segment(),), TAG.join(texts), not row.ended))
+        diagnostics = differences([np.array(row.transcript.written()) for row in rows]) | {
+            "images": float(np.mean([len(own) for own in bits])),
+            "unfinished_images": float(np.mean([row.transcript.due == VISUAL for row in rows])),
+        }
+        pixels = np.split(self.codec.decode(np.concatenate(bits)), np.cumsum([len(own) for own in bits])[:-1])
+        return Proposal(tuple(trajectories), diagnostics, pixels)
+
+
+def _uniforms(rows: list[_Row], count: int, device: torch.device) -> Tensor | None:
+    drawn = [row.rng.random(count, np.float32) for row in rows if row.rng]
+    return torch.from_numpy(np.stack(drawn)).to(device) if drawn else None

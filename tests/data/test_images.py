@@ -1,0 +1,98 @@
+import base64
+import io
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from PIL import Image
+
+from rlsys import InputError, images
+from rlsys.plan import make_plan
+from tests import seeing, tiny
+
+PNG = seeing.png(0)
+TEXT = base64.b64encode(PNG).decode()
+
+
+def chat(content):
+    return [{"role": "user", "content": content}]
+
+
+@pytest.fixture
+def tokens(configure_seeing, tmp_path):
+    def of(row, *overrides):
+        (tmp_path / "a.png").write_bytes(PNG)
+        file = tiny.write_rows(tmp_path / "rows.jsonl", [row | {"answer": "e"}])
+        return make_plan(configure_seeing("qwen2_vl", f"data.train={file}", *overrides)).train[0].tokens.tolist()
+
+    return of
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": chat("ab"), "image": "a.png"},
+        {"prompt": chat("ab"), "image": {"bytes": None, "path": "a.png"}, "images": None},
+        {"prompt": chat("<image>ab"), "images": [{"bytes": TEXT}]},
+        {
+            "prompt": chat([{"type": "image"}, {"type": "text", "text": "ab"}]),
+            "images": f"data:image/png;base64,{TEXT}",
+        },
+        {"prompt": chat([{"type": "image", "image": "a.png", "text": None}, {"type": "text", "text": "ab"}])},
+    ],
+)
+def test_every_way_to_give_an_image_is_the_same_prompt(tokens, row):
+    assert tokens(row) == tokens({"prompt": chat("<image>ab"), "images": ["a.png"]})
+
+
+def test_a_data_sets_image_column(tokens, configure_seeing, tmp_path):
+    rows = [
+        {"prompt": chat("ab"), "image": image, "answer": "e"} for image in ({"bytes": PNG, "path": "gone.png"}, None)
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    shown, text = make_plan(configure_seeing("qwen2_vl", f"data.train={tmp_path}/rows.parquet")).train
+    assert shown.tokens.tolist() == tokens({"prompt": chat("ab"), "image": "a.png"}) and text.tokens.min() >= 0
+
+
+def test_images_are_upright_and_in_eight_bits_on_white(tmp_path):
+    def opened(image, **options):
+        image.save(stream := io.BytesIO(), "PNG", **options)
+        return np.array(images.open_picture(images.pictures_of(stream.getvalue(), tmp_path)[0]))
+
+    (exif := Image.Exif())[0x0112] = 6
+    assert opened(Image.new("RGB", (4, 2)), exif=exif).shape == (4, 2, 3)
+    assert (opened(Image.new("RGBA", (2, 2))) == 255).all()
+    assert (opened(Image.fromarray(np.full((2, 2), 257 * 100, np.uint16))) == 100).all()
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"image": "none.png"}, r"the image .*none.png is missing"),
+        ({"image": "rows.jsonl"}, "cannot read .*rows.jsonl: not one of PNG"),
+        ({"image": {"bytes": base64.b64encode(PNG[:200]).decode()}}, "cannot read the image's bytes: .*truncated"),
+        ({"image": {"bytes": "?"}}, "not base64"),
+        ({"image": "http://127.0.0.1/a.png"}, "images are not downloaded"),
+        ({"image": 7}, "an image must be a path"),
+        ({"image": "a.png", "images": ["a.png"]}, "images in 'images' and in 'image'"),
+        ({"prompt": chat("<image>a<image>"), "image": "a.png"}, "has 2 image tags, and the row has 1 images"),
+        ({"prompt": chat("<image>a")}, "has 1 image tags, and the row has 0 images"),
+        ({"prompt": chat("<|image_pad|>")}, "holds the model's image token"),
+        ({"prompt": chat([{"type": "video"}])}, "neither a text nor an image"),
+        ({"images": ["a.png"] * 3}, r"has 29 tokens \(18 for images, .*over data.max_prompt_tokens"),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_cause(tokens, row, message):
+    with pytest.raises(InputError, match=f"data.train: .*rows.jsonl, row 1: .*{message}"):
+        tokens({"prompt": chat("ab")} | row, "data.max_prompt_tokens=25")
+
+
+def test_limits_and_settings(tokens, monkeypatch):
+    row = {"prompt": chat("ab"), "image": "a.png"}
+    assert len(tokens(row, "model.image_processor={size: {shortest_edge: 64, longest_edge: 128}}")) < len(tokens(row))
+    with pytest.raises(InputError, match=r"model.image_processor: .* has no setting 'tiles'"):
+        tokens(row, "model.image_processor={tiles: 2}")
+    monkeypatch.setattr(images, "MOST_PIXELS", 100)
+    with pytest.raises(InputError, match="24 x 16 is over the limit of 100 pixels"):
+        tokens(row)

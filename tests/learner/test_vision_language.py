@@ -1,0 +1,159 @@
+"""Vision-language models through every role, against the whole model's plain forward pass."""
+
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.multiprocessing import spawn
+
+import rlsys
+from rlsys.data.dataset import demonstration
+from rlsys.learner.engine import Rendezvous
+from rlsys.learner.storage import export_model
+from rlsys.model_files import locate_model
+from rlsys.plan import make_plan
+from rlsys.policies import vision_language
+from rlsys.policies.loading import load_policy
+from rlsys.rollout.worker import RolloutWorker
+from tests import plain, seeing, tiny
+from tests.local import LocalJob, requests_for
+
+
+def compare_with_whole_model(config, rendezvous=None, rows=slice(None)):
+    """One update, whose first moment is a tenth of the gradient. Returns the job and its groups."""
+    plan = make_plan(config)
+    job, prompts, supervised = LocalJob(plan.config, rendezvous), plan.train[rows], config.algorithm.supervised
+    groups = (
+        [demonstration(p, plan.config, 0) for p in prompts]
+        if supervised
+        else job.rollout.generate(requests_for(prompts))
+    )
+    rewards = [np.random.default_rng(slot).random(len(g.trajectories)).tolist() for slot, g in enumerate(groups)]
+    scores = job.reference.score(groups) if job.reference else None
+    job.train(groups, rewards)
+
+    (model, processor), losses = seeing.load(config.model.path), []
+    for slot, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
+        inputs = seeing.plain_inputs(processor, prompt, Path(config.data.train).parent)
+        for member, trajectory in enumerate(group.trajectories):
+            every = seeing.plain_logprobs(model, inputs, ids := trajectory.ids())
+            chosen = every[range(len(ids)), ids]
+            losses.append(-chosen * (1 if supervised else rewards[slot][member] - np.mean(rewards[slot])))
+            if not supervised:
+                np.testing.assert_allclose(
+                    trajectory.segments[0].steps["text"].logprobs[:, 0], chosen.detach(), atol=2e-4
+                )
+                reference = torch.tensor(scores[slot][member]["text"][:, 0]).log_softmax(-1)
+                np.testing.assert_allclose(reference, every.detach(), atol=2e-4)
+    torch.cat(losses).mean().backward()
+    language = {id(p) for part in (model.get_decoder(), model.lm_head) for p in part.parameters()}
+    trained = {n: p for n, p in model.named_parameters() if config.model.train_vision or id(p) in language}
+    expected = {
+        (f"policy.model.{n}", "exp_avg"): (0 * p if p.grad is None else p.grad / 10).detach()
+        for n, p in trained.items()
+    }
+    plain.assert_same_state({key: value for key, value in job.state().items() if key[1] == "exp_avg"}, expected)
+    return job, groups
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides", "separate"),
+    [
+        ("idefics3", [], None),
+        ("idefics3", ["model.train_vision=true", "model.micro_batch_tokens=50"], None),
+        ("qwen2_vl", ["model.micro_batch_tokens=20"], None),
+        ("qwen2_vl", ["model.train_vision=true", "rollout.proposer=grouped_beam"], None),
+        ("qwen2_vl", ["model.share_prefixes=false"], "is false"),
+        ("qwen2_vl", ["algorithm={name: sft, reference: {beta: 0}}"], None),
+        ("qwen3_vl", ["model.train_vision=true"], None),
+        ("gemma3", ["model.train_vision=true"], "attend in a pattern of their own"),
+    ],
+)
+def test_log_probabilities_and_gradients_are_the_whole_models(configure_seeing, architecture, overrides, separate):
+    job, _ = compare_with_whole_model(configure_seeing(architecture, *overrides))
+    assert separate in job.rollout.policy.separate_because if separate else job.rollout.policy.shares_prefixes
+
+
+def two_ranks(rank, store, configs):
+    torch.set_num_threads(1)
+    for config in configs:
+        compare_with_whole_model(config, Rendezvous(store, rank, 2), slice(2))
+
+
+def test_an_image_on_one_rank_only(configure_seeing, tmp_path):
+    variants = ["model.train_vision=true", "model.train_vision=false", "algorithm={name: sft, reference: {beta: 0}}"]
+    configs = [configure_seeing("qwen2_vl", f"cluster.learner.zero_stage={s}", v) for s in (2, 3) for v in variants]
+    spawn(two_ranks, (str(tmp_path / "store"), configs), nprocs=2)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_an_image_is_encoded_once_in_a_role_and_stored_once(configure_seeing, monkeypatch, trained):
+    plan = make_plan(configure_seeing("qwen2_vl", f"model.train_vision={trained}", "rollout.group_size=8"))
+    job, encoded, encode = LocalJob(plan.config), [], vision_language.tower.encode
+    monkeypatch.setattr(vision_language.tower, "encode", lambda *given: encoded.extend(given[2]) or encode(*given))
+    inline = [replace(p, pictures=[replace(x, source=x.source.read_bytes()) for x in p.pictures]) for p in plan.train]
+    groups = job.rollout.generate(requests_for(inline))
+    assert len(encoded) == 4
+    job.train(groups, [[0, 1] * 4] * 5)
+    job.rollout.generate(requests_for(plan.train))
+    # A frozen tower's features are kept, and travel with the groups.
+    assert len(encoded) == (16 if trained else 4)
+    (picture,) = groups[0].trajectories[0].segments[0].contents.values()
+    stored = picture.source if trained else picture.features[0].tobytes()
+    assert pickle.dumps(groups[0], 5).count(stored) == 1
+
+
+def test_the_image_token_is_never_proposed_and_does_no_harm_as_an_input(configure_seeing):
+    plan = make_plan(configure_seeing("idefics3", "rollout={temperature: 50, group_size: 64}"))
+    job = LocalJob(plan.config)
+    (group,) = job.rollout.generate(requests_for(plan.train[:1]))
+    chosen = {token for trajectory in group.trajectories for token in trajectory.ids()}
+    (placeholder,) = job.rollout.writer.tokenizer.banned_ids
+    assert placeholder not in chosen and len(chosen) > 20
+    segment = replace(
+        tiny.completion(plan.train[0].tokens, [placeholder, 3]).segments[0],
+        contents={p.key: p for p in plan.train[0].pictures},
+    )
+    forced = replace(group, trajectories=(replace(group.trajectories[0], segments=(segment,)), group.trajectories[1]))
+    assert job.train([forced], [[1, 0]])[0]["grad_norm"] > 0
+
+
+def test_an_export_with_a_frozen_tower_is_the_whole_model(configure_seeing, tmp_path):
+    job, _ = compare_with_whole_model(config := configure_seeing("qwen2_vl"), rows=slice(1))
+    job.learner.save(tmp_path, {})
+    export_model(job.config, tmp_path, tmp_path / "model")
+    before, after = (
+        dict(seeing.load(folder)[0].named_parameters()) for folder in (config.model.path, tmp_path / "model")
+    )
+    assert {"visual" in name for name in before if torch.equal(before[name], after[name])} == {True}
+    assert {"visual" in name for name in before if not torch.equal(before[name], after[name])} == {False}
+
+
+def test_smolvlm_gives_its_own_log_probabilities_and_gradients(tmp_path):
+    """It needs `make models`."""
+    (tmp_path / "0.png").write_bytes(seeing.png(0))
+    row = {"prompt": [{"role": "user", "content": "<image>What is this?"}], "images": ["0.png"], "answer": "3"}
+    small = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+    overrides = [f"data.train={tiny.write_rows(tmp_path / 'rows.jsonl', [row])}", f"run.dir={tmp_path}/run"]
+    plan = make_plan(rlsys.load_config("vision-language", [*overrides, "rollout.group_size=2"]))
+    worker = RolloutWorker(plan.config)
+    (group,) = worker.generate(requests_for(plan.train))
+    policy, (model, processor) = load_policy(plan.config), seeing.load(locate_model(plan.config.model.path))
+    processor.image_processor = type(processor.image_processor).from_dict(processor.image_processor.to_dict() | small)
+    (micro,) = (packed := policy.pack(group.trajectories, 4096)).micro_batches
+    logits = policy.heads()["text"].logits(policy(micro.tree)[micro.nodes["text"]])[:, 0]
+    logits.log_softmax(-1).gather(-1, packed.tables["text"].choices[micro.rows["text"]]).sum().backward()
+
+    inputs = seeing.plain_inputs(processor, plan.train[0], tmp_path)
+    model.model.vision_model.requires_grad_(False)
+    for trajectory in group.trajectories:
+        chosen = seeing.plain_logprobs(model, inputs, ids := trajectory.ids())[range(len(ids)), ids]
+        np.testing.assert_allclose(trajectory.segments[0].steps["text"].logprobs[:, 0], chosen.detach(), atol=1e-3)
+        chosen.sum().backward()
+    theirs = dict(model.named_parameters())
+    assert policy.shares_prefixes
+    for name, ours in policy.model.named_parameters():
+        assert (ours.grad - theirs[name].grad).norm() <= 1e-3 * theirs[name].grad.norm(), name
