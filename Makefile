@@ -30,7 +30,7 @@ $(START)/episodes: | .venv
 		--repeat 4 --env-args '{"g": 1.62}'
 
 $(START)/codec: | $(START)/episodes
-	$(BIN)/rlsys world codec $(START)/episodes $@ --patch 16 --levels 8,5,5 --steps 4000
+	$(BIN)/rlsys world codec $(START)/episodes $@ --patch 16 --levels 8,5,5 --updates 4000
 
 $(START)/random: | $(START)/codec
 	$(BIN)/rlsys world model $(START)/codec $@ --layers 3 --width 96 --action-bins 16
@@ -50,7 +50,7 @@ $(DIGITS)/data: | .venv
 	$(BIN)/python -m rlsys.examples.digits $@
 
 $(DIGITS)/codec: | $(DIGITS)/data
-	$(BIN)/rlsys interleaved codec $(DIGITS)/data/images $@ --size 8 --patch 4 --bits 8 --batch 64 --steps 1500
+	$(BIN)/rlsys interleaved codec $(DIGITS)/data/images $@ --size 8 --patch 4 --bits 8 --batch 64 --updates 1500
 
 $(DIGITS)/random: | $(DIGITS)/codec
 	$(BIN)/rlsys interleaved model $(DIGITS)/data/base $(DIGITS)/codec $@

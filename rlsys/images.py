@@ -3,9 +3,11 @@
 import base64
 import binascii
 import io
+import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from rlsys.contents import content_key
@@ -13,6 +15,7 @@ from rlsys.trajectory import Picture
 
 TAG = "<image>"
 MOST_PIXELS = 64_000_000
+_LONGEST_PATH, _LONGEST_NAME = 1024, 255
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
@@ -34,7 +37,9 @@ def open_picture(picture: Picture) -> Image.Image:
             raise ValueError(f"{image.width} x {image.height} is over the limit of {MOST_PIXELS:,} pixels")
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I;16"):
-            image = image.point(lambda value: value / 257)  # converting would clip all above 255 to white
+            image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))  # converting would clip it to white
+        elif image.mode in ("I", "F"):
+            raise ValueError("its pixels have no fixed range; save it with 8 or 16 bits, as a PNG")
         if not image.has_transparency_data:
             return image.convert("RGB")
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
@@ -57,8 +62,10 @@ def _source(item: Any, folder: Path) -> Path | bytes:
         return _from_base64(item.partition(",")[2])
     if item.startswith(("http://", "https://")):
         raise ValueError(f"images are not downloaded; save {item:.80} beside the data")
+    if len(item) > _LONGEST_PATH or max(map(len, item.split("/"))) > _LONGEST_NAME:
+        raise ValueError('an image is too long for a path; write base64 as {"bytes": "..."} or as a data: URI')
     path = folder / item.removeprefix("file://")
-    return path if path.exists() else folder / item.strip().replace("\\", "/")
+    return path if os.path.exists(path) else folder / item.strip().replace("\\", "/")  # noqa: PTH110 (it never raises)
 
 
 def _from_base64(text: str) -> bytes:

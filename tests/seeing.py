@@ -22,7 +22,7 @@ _GEMMA = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", 
 
 
 def write_model(folder, architecture):
-    marks = {"idefics3": _IDEFICS, "gemma3": list(_GEMMA.values())}.get(architecture, _QWEN)
+    marks = {"idefics3": _IDEFICS, "smolvlm": _IDEFICS, "gemma3": list(_GEMMA.values())}.get(architecture, _QWEN)
     ids = {token: index for index, token in enumerate([*tiny.TOKENS, *marks])}
     core = Tokenizer(models.BPE(ids, [], unk_token="<unk>"))
     core.decoder = decoders.Fuse()
@@ -31,11 +31,17 @@ def write_model(folder, architecture):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special, **named)
     tokenizer.add_tokens(marks, special_tokens=True)
     text = _TEXT | {"vocab_size": len(ids)}
-    if architecture == "idefics3":
+    if architecture in ("idefics3", "smolvlm"):
+        family = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}[architecture]
         parts = {"text_config": text | {"model_type": "llama"}, "vision_config": _SIGLIP, "pad_token_id": 1}
-        config, mark = transformers.Idefics3Config(**parts, image_token_id=ids["<image>"], scale_factor=2), "<image>"
-        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
-        processor, options = transformers.Idefics3Processor, {"image_seq_len": 4}
+        config, mark = (
+            getattr(transformers, f"{family}Config")(**parts, image_token_id=ids["<image>"], scale_factor=2),
+            "<image>",
+        )
+        images = getattr(transformers, f"{family}ImageProcessorPil")(
+            size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
+        )
+        processor, options = getattr(transformers, f"{family}Processor"), {"image_seq_len": 4}
     elif architecture == "gemma3":
         tokens = {f"{name}_index": ids[token] for name, token in _GEMMA.items()}
         parts = {"text_config": text | {"head_dim": 16}, "vision_config": _SIGLIP, "mm_tokens_per_image": 4}
@@ -97,10 +103,18 @@ def plain_inputs(processor, prompt, folder):
     first, *rest = prompt.content[0]["content"].split("<image>")
     parts = [{"type": "text", "text": first}]
     parts += [part for text in rest for part in ({"type": "image"}, {"type": "text", "text": text})]
-    text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    messages = [{"role": "user", "content": [part for part in parts if part.get("text") != ""]}]
+    text = processor.tokenizer.apply_chat_template(
+        messages, chat_template=processor.chat_template, add_generation_prompt=True, tokenize=False
+    )
     images = [Image.open(folder / name) for name in prompt.columns["images"]]
     return dict(
-        processor(text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt")
+        processor(
+            text=[text],
+            images=[images] if images else None,
+            add_special_tokens=not text.startswith(processor.tokenizer.bos_token),
+            return_tensors="pt",
+        )
     )
 
 

@@ -44,7 +44,7 @@ def test_episodes_that_end_early_are_left_out_and_counted(tmp_path, capsys):
 
 def test_a_codec_learns_and_a_new_model_needs_no_other_setting(tmp_path, episodes):
     codec, model = tmp_path / "codec", tmp_path / "model"
-    assert world("codec", episodes, codec, "--patch", 8, "--levels", "4,3", "--channels", 8, "--steps", 150) == 0
+    assert world("codec", episodes, codec, "--patch", 8, "--levels", "4,3", "--channels", 8, "--updates", 150) == 0
     loaded, video = FSQCodec.load(codec, "codec"), torch.tensor(worlds.episode(50)["images"][None]).movedim(-1, 2) / 255
     context, frames = loaded.tokenize(video)
     assert (context.shape, frames.shape) == ((1, 1, 4), (1, 7, 4))
@@ -60,7 +60,7 @@ def test_a_codec_learns_and_a_new_model_needs_no_other_setting(tmp_path, episode
     assert json.loads((model / "config.json").read_text())["vocab_size"] == 29
     with pytest.raises(rlsys.InputError, match=r"model.kind: is text, but .* holds a world model"):
         make_plan(rlsys.load_config("quickstart", [given[0], "model.kind=text"]))
-    assert world("codec", episodes, tmp_path / "other", "--patch", 8, "--levels", "4,3", "--steps", 1) == 0
+    assert world("codec", episodes, tmp_path / "other", "--patch", 8, "--levels", "4,3", "--updates", 1) == 0
     with pytest.raises(rlsys.InputError, match=r"world.codec: .*other is not the codec in"):
         make_plan(rlsys.load_config("world", [*given, f"world.codec={tmp_path}/other"]))
 
@@ -71,7 +71,7 @@ def test_a_codec_learns_and_a_new_model_needs_no_other_setting(tmp_path, episode
 
 def test_the_digits_example_prepares_a_model_that_draws_with_a_trained_codec(tmp_path):
     digits.prepare(data := tmp_path / "digits")
-    options = ["--size", "8", "--patch", "4", "--bits", "8", "--steps", "200"]
+    options = ["--size", "8", "--patch", "4", "--bits", "8", "--updates", "200"]
     assert main(["interleaved", "codec", str(data / "images"), str(tmp_path / "codec"), *options]) == 0
     assert main(["interleaved", "model", str(data / "base"), str(tmp_path / "codec"), str(tmp_path / "model")]) == 0
     given = [f"model.path={tmp_path}/model", f"data.train={data}/draw.jsonl", f"run.dir={tmp_path}/run"]

@@ -28,7 +28,8 @@ def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
         codec = BitCodec(config.interleaved, folder)
         shape = dict(zip(("steps", "bits"), codec.shape, strict=True))
         config = replace(config, interleaved=INTERLEAVED.complete(config.interleaved, folder, shape))
-        drawing, fingerprints[codec.KEY] = (image_rule(config.interleaved, tokenizer), codec), codec.fingerprint()
+        drawing = image_rule(config.interleaved, tokenizer), codec
+        fingerprints[codec.KEY] = codec.fingerprint(codec.trial)
     train, held_out = (load_prompts(split, RowReader(config, tokenizer, drawing)) for split in ("train", "eval"))
     fingerprints |= {"data.train": prompts_fingerprint(train), "data.eval": prompts_fingerprint(held_out)}
     if drawing and config.algorithm.supervised:

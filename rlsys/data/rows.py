@@ -43,6 +43,10 @@ class RowReader:
     def pictures(self, row: dict[str, Any], folder: Path) -> tuple[Picture, ...]:
         """Those that the model is shown: inside the messages, or else in the column `images` or `image`."""
         if not isinstance(self.tokenizer, Processor):
+            if (row.get("images") or row.get("image")) and TAG in str(row["prompt"]):
+                raise ValueError(
+                    f"the prompt has an {TAG} for an image, which a {self.config.model.kind} model cannot see"
+                )
             return ()
         contents = [message.get("content") for message in row["prompt"]] if isinstance(row["prompt"], list) else []
         parts = [part for own in contents if isinstance(own, list) for part in own if part["type"] == "image"]
@@ -66,6 +70,8 @@ class RowReader:
             raise ValueError(
                 f"the prompt has {len(tokens)} tokens{shown}, over data.max_prompt_tokens ({data.max_prompt_tokens})"
             )
+        if self.drawing and self.drawing[0].begin in tokens[:-1]:
+            raise ValueError("the begin token of an image may stand only at the end of a prompt")
         self._check_embedded("prompt", tokens)
         return tokens
 

@@ -13,7 +13,7 @@ from rlsys.errors import InputError
 
 def model_kind(config: Config, folder: Path) -> Any:
     """What `model.kind: auto` stands for. Raises InputError where the config and the folder disagree."""
-    sections = {WORLD.name: (WORLD, config.world), INTERLEAVED.name: (INTERLEAVED, config.interleaved)}
+    sections: dict[str, Any] = {WORLD.name: (WORLD, config.world), INTERLEAVED.name: (INTERLEAVED, config.interleaved)}
     stored = next((kind for kind, (saved, _) in sections.items() if saved.file(folder).exists()), None)
     if config.model.kind != "auto":
         if stored not in (None, config.model.kind):

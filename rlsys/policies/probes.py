@@ -84,7 +84,7 @@ def check_images(policy: VisionLanguagePolicy, *, share: bool) -> None:
     def objection() -> str | None:
         mask = given.get("attention_mask")
         if not (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
-            return "its images attend in a pattern of their own"
+            return "its images attend in a pattern of their own (model.kind: text shares prefixes, without images)"
         try:
             return None if _agree(policy(tree), expected, policy.model.dtype) else "it treats an image in its own way"
         except (TypeError, AttributeError, KeyError, ValueError) as error:

@@ -1,8 +1,12 @@
 """A vision-language model's processor: from messages and images to tokens and pixels."""
 
+import copy
+import inspect
+import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -12,6 +16,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from rlsys.contents import MOST_ROWS, content_ids
 from rlsys.errors import InputError
+from rlsys.files import write_json
 from rlsys.images import TAG, open_picture
 from rlsys.policies.tokenizer import Tokenizer
 from rlsys.trajectory import Messages, Picture
@@ -26,10 +31,7 @@ class Processor(Tokenizer):
         try:
             self._processor = _without_video(PROCESSOR_MAPPING[type(config)]).from_pretrained(folder)
             self.placeholder: int = config.image_token_id
-            images = self._processor.image_processor
-            if unknown := [name for name in arguments if not hasattr(images, name)]:
-                raise InputError(f"model.image_processor: {type(images).__name__} has no setting {unknown[0]!r}")
-            self._processor.image_processor = type(images).from_dict(images.to_dict() | dict(arguments))
+            self._settings = _settings(self._processor.image_processor, arguments)
         except InputError:
             raise
         except Exception as error:
@@ -45,20 +47,24 @@ class Processor(Tokenizer):
     ) -> np.ndarray:
         """Each image's positions get ids that name it. Raises ValueError with the cause."""
         text = self._marked(content, len(pictures), template_args)
+        # As transformers has it: a template may write the first token itself.
+        special = not (self._inner.bos_token and text.startswith(self._inner.bos_token))
         if not pictures:
-            tokens = np.array(self.encode(content, template_args), np.int64)
+            tokens = np.array(self.encode(text, {}), np.int64)
             if np.isin(tokens, self.banned_ids).any():
                 raise ValueError("the prompt holds the model's image token, but the row has no image")
             return tokens
         images = [open_picture(picture) for picture in pictures]
-        # A template writes the first token itself.
-        tokens = self._run([text], [images], add_special_tokens=isinstance(content, str))["input_ids"][0].numpy().copy()
+        tokens = self._run([text], [images], add_special_tokens=special)["input_ids"][0].numpy().copy()
         places = np.flatnonzero(tokens == self.placeholder)
         counts = [len(places)]
         if len(images) > 1:
             counts = (self.inputs([[image] for image in images])["input_ids"] == self.placeholder).sum(1).tolist()
         if sum(counts) != len(places) or not 0 < min(counts) <= max(counts) <= MOST_ROWS:
-            raise ValueError(f"its images take {counts} positions on their own, and {len(places)} in the prompt")
+            raise ValueError(
+                f"its images take {counts} positions alone and {len(places)} together; rlsys can give this model "
+                f"one image a prompt, of up to {MOST_ROWS:,} positions"
+            )
         tokens[places] = np.concatenate([content_ids(p.key, count) for p, count in zip(pictures, counts, strict=True)])
         return tokens
 
@@ -66,10 +72,22 @@ class Processor(Tokenizer):
         """The model's inputs for rows that each hold their images and a word."""
         return self._run([self._marked(f"{TAG * len(images)}a", len(images), {}) for images in rows], rows)
 
+    def save_settings(self, folder: Path) -> None:
+        """Writes the run's settings into a copy of the processor's files, so that an export sees images alike."""
+        if not self._settings:
+            return
+        images, whole = self._processor.image_processor, folder / "processor_config.json"
+        changed = type(images).from_dict(images.to_dict(), **self._settings)
+        changed.save_pretrained(folder)
+        if whole.exists() and "image_processor" in (stored := json.loads(whole.read_bytes())):
+            write_json(whole, stored | {"image_processor": json.loads(changed.to_json_string())})
+
     def _run(self, texts: list[str], images: Sequence[Sequence[Image.Image]], **options: Any) -> dict[str, Any]:
         padding = {"padding": True, "padding_side": "right"} if len(texts) > 1 else {}
         try:
-            return dict(self._processor(text=texts, images=images, return_tensors="pt", **padding, **options))
+            # At the call, because some processors have defaults there that overrule their own settings.
+            options |= padding | copy.deepcopy(self._settings)
+            return dict(self._processor(text=texts, images=images, return_tensors="pt", **options))
         except Exception as error:
             raise ValueError(f"the processor failed with {type(error).__name__}: {error}") from error
 
@@ -107,7 +125,23 @@ def _parts(content: Any) -> list[dict[str, str]]:
     return parts or [{"type": "text", "text": ""}]
 
 
-def _without_video(processor: type) -> Any:
+def _settings(images: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """With the rest of each nested one, such as `size`, as the model has it."""
+    own = images.to_dict()
+    if unknown := [name for name in given if name not in own and name not in images.valid_kwargs.__annotations__]:
+        raise InputError(f"model.image_processor: {type(images).__name__} has no setting {unknown[0]!r}")
+    nested = [name for name, value in given.items() if isinstance(value, dict) and isinstance(own.get(name), dict)]
+    return {**given, **{name: own[name] | given[name] for name in nested}}
+
+
+def _without_video(processor: Any) -> Any:
     """Video processors need torchvision, and no video is ever passed."""
-    names = [name for name in processor.get_attributes() if name != "video_processor"]  # type: ignore[attr-defined]
-    return type(processor.__name__, (processor,), {"get_attributes": classmethod(lambda _: names)})
+    names = [name for name in processor.get_attributes() if name != "video_processor"]
+    members: dict[str, Any] = {"get_attributes": classmethod(lambda _: names)}
+    init = processor.__init__
+    if (video := inspect.signature(init).parameters.get("video_processor")) and video.default is video.empty:
+        # The same code with one more default: transformers reads a processor's settings from that code's arguments.
+        members["__init__"] = FunctionType(
+            init.__code__, init.__globals__, None, (None, *init.__defaults__), init.__closure__
+        )
+    return type(processor.__name__, (processor,), members)

@@ -125,7 +125,7 @@ class VisionLanguagePolicy(Policy):
         found = {}
         for picture in pictures:
             if known := self._cache.get(picture.key, picture).features:
-                found[picture.key] = tower.Features(to_tensor(known[0]).to(self.device), known[1])
+                found[picture.key] = tower.Features(to_tensor(known[0]).to(self.device, self.model.dtype), known[1])
                 if picture.key in self._cache:
                     self._cache[picture.key] = self._cache.pop(picture.key)
         new = [picture for picture in pictures if picture.key not in found]
@@ -179,6 +179,7 @@ class VisionLanguagePolicy(Policy):
         for file in source.iterdir():
             if file.suffix in (".json", ".txt", ".model", ".jinja") and file.name not in _OWN_FILES:
                 shutil.copyfile(file, folder / file.name)
+        self.processor.save_settings(folder)
 
 
 def _bytes(picture: Picture) -> int:

@@ -19,7 +19,7 @@ MOST_BYTES = 1 << 30  # of images in memory
 JUDGED = 96
 _PREVIEW = "preview.png"
 _SHOWN = 12
-_WARMUP_STEPS = 50
+_WARMUP_UPDATES = 50
 
 
 def train_codec(
@@ -28,7 +28,7 @@ def train_codec(
     held_out: np.ndarray | None,
     destination: Path,
     *,
-    steps: int,
+    updates: int,
     batch: int,
     lr: float,
     seed: int,
@@ -42,20 +42,20 @@ def train_codec(
         except ValueError as error:
             raise InputError(str(error)) from None
         optimizer = torch.optim.AdamW(codec.parameters(), lr, betas=(0.9, 0.99), weight_decay=0, fused=True)
-        for step in range(1, steps + 1):
-            share = min(step / _WARMUP_STEPS, (1 + math.cos(math.pi * (step - 1) / steps)) / 2)
+        for update in range(1, updates + 1):
+            share = min(update / _WARMUP_UPDATES, (1 + math.cos(math.pi * (update - 1) / updates)) / 2)
             optimizer.param_groups[0]["lr"] = lr * share
             pixels = (
                 torch.from_numpy(images[torch.randint(len(images), (batch,)).numpy()]).to(device).movedim(-1, 1) / 255
             )
             loss = torch.nn.functional.mse_loss(codec(pixels), pixels)
             if not loss.isfinite():
-                raise RunError(f"the codec's loss is not finite at step {step}; lower --lr")
+                raise RunError(f"the codec's loss is not finite at update {update}; lower --lr")
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            if step % max(1, steps // 10) == 0:
-                terminal.say(f"step {step:>5}  squared error {loss.item():.3g}")
+            if update % max(1, updates // 10) == 0:
+                terminal.say(f"update {update:>5}  squared error {loss.item():.3g}")
         codec.cpu().eval().save(folder)
         decibels = _preview(codec, (images if held_out is None else held_out)[:JUDGED] / np.float32(255), folder)
     judged = "training" if held_out is None else "held-out"

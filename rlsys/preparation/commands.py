@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -47,7 +48,7 @@ _RECORDING: Options = {
 _CODEC: Options = {
     "patch": (_COUNT, 16, "pixels, across, for each step; a power of two"),
     "channels": (_COUNT, 16, "of the first layer; later ones have up to four times as many"),
-    "steps": (_COUNT, 3000, "updates"),
+    "updates": (_COUNT, 3000, "of the weights"),
     "batch": (_number(int, 2), 32, "images in an update"),
     "lr": (_number(float, 0), 3e-3, "the peak learning rate"),
 }
@@ -75,7 +76,7 @@ _COMMANDS: dict[str, dict[str, tuple[str, dict[str, type], Options, str]]] = {
         "codec": ("interleaved", {"images": Path}, _BSQ | _CODEC, "train the built-in BSQ codec on a folder of images"),
         "model": (
             "interleaved",
-            {"base": str, "codec": Path},
+            {"base": str, "codec": str},
             _TOKENS,
             "let a causal language model draw with a codec",
         ),
@@ -100,6 +101,7 @@ def add_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def run_command(arguments: argparse.Namespace) -> None:
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # saving a model imports DeepSpeed, which would warn of no GPU
     options = dict(vars(arguments))
     kind, step = options.pop("command"), options.pop("step")
     getattr(import_module(f"rlsys.preparation.{_COMMANDS[kind][step][0]}"), step)(**options)

@@ -20,6 +20,7 @@ from rlsys.policies.tokenizer import Tokenizer
 from rlsys.preparation.codecs import JUDGED, MOST_BYTES, train_codec
 from rlsys.reporting.terminal import Terminal
 from rlsys.vision.bsq import BSQCodec
+from rlsys.vision.image_codec import BitCodec
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm")
 
@@ -32,20 +33,21 @@ def codec(images: Path, destination: Path, *, size: int, patch: int, bits: int, 
     picks = np.random.default_rng(training["seed"]).permutation(len(files))[: max(1, MOST_BYTES // (3 * size**2))]
     try:
         opened = (open_picture(pictures_of(str(files[pick]), Path())[0]) for pick in picks)
-        pixels = np.stack([image.resize((size, size), Image.Resampling.BICUBIC) for image in opened])
+        pixels = np.stack([np.asarray(image.resize((size, size), Image.Resampling.BICUBIC)) for image in opened])
     except ValueError as error:
         raise InputError(str(error)) from None
     apart, make = min(JUDGED, len(pixels) // 10), partial(BSQCodec, size, size, patch, bits, channels)
     train_codec(make, pixels[apart:], pixels[:apart] if apart else None, destination, **training)
 
 
-def model(base: str, codec: Path, destination: Path, *, begin_token: str, end_token: str, seed: int) -> None:
-    """The base model with the two tokens added where it lacks them, new bit layers, and the codec."""
-    built, source = BSQCodec.load(codec, "CODEC"), locate_model(base, "BASE")
+def model(base: str, codec: str, destination: Path, *, begin_token: str, end_token: str, seed: int) -> None:
+    """The base model with the two tokens added where it lacks them, new bit layers, and the codec if it is built in."""
+    source = locate_model(base, "BASE")
     if INTERLEAVED.file(source).exists():
         raise InputError(f"BASE: {base} is an interleaved model already")
-    given = InterleavedConfig(str(codec.absolute()), begin_token=begin_token, end_token=end_token)
-    settings = INTERLEAVED.complete(given, source, {"steps": built.steps, "bits": built.bits})
+    given = InterleavedConfig(codec, begin_token=begin_token, end_token=end_token)
+    steps, bits = BitCodec(given, source).shape
+    settings = INTERLEAVED.complete(given, source, {"steps": steps, "bits": bits})
     with new_folder(destination) as folder, tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng():
         torch.manual_seed(seed)
         tokenizer, backbone = Tokenizer(source), load_model(source, torch.float32)
@@ -58,4 +60,4 @@ def model(base: str, codec: Path, destination: Path, *, begin_token: str, end_to
         backbone.config.save_pretrained(extended)
         backbone.generation_config.to_json_file(extended / "generation_config.json")
         InterleavedPolicy(backbone, settings, extended).save(folder, extended)
-    Terminal().say(f"A model that draws {built.steps} steps of {built.bits} bits is in {destination}")
+    Terminal().say(f"A model that draws {steps} steps of {bits} bits is in {destination}")

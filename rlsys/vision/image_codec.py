@@ -38,12 +38,14 @@ class BitCodec(CheckedCodec):
         self.shape = (self._inner.steps, self._inner.bits)
         if not all(isinstance(size, int) and size > 0 for size in self.shape):
             raise InputError(f"{self.KEY}: its steps and bits must be whole numbers above 0, not {self.shape}")
-        self._size = self.decode(np.zeros((1, *self.shape))).shape[1:3]
+        made = self.decode(np.indices((1, *self.shape)).sum(0) % 2)
+        self._size = made.shape[1:3]
+        self.trial = self.encode([Image.fromarray((made[0] * 255).astype(np.uint8))]).tolist()
 
     @torch.inference_mode()
     def encode(self, images: Sequence[Image.Image]) -> np.ndarray:
         """Scales each to the codec's size, and returns uint8 [images, steps, bits]."""
-        scaled = np.stack([image.resize(self._size[::-1], Image.Resampling.BICUBIC) for image in images])
+        scaled = np.stack([np.asarray(image.resize(self._size[::-1], Image.Resampling.BICUBIC)) for image in images])
         pixels = (torch.from_numpy(scaled).to(self._device).movedim(-1, 1) / 255).contiguous()
         bits, wanted = self._call("encode", self._inner.encode, pixels), (len(images), *self.shape)
         if not isinstance(bits, Tensor) or bits.shape != wanted or not ((bits == 0) | (bits == 1)).all():

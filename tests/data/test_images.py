@@ -1,11 +1,13 @@
 import base64
 import io
+import shutil
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 from PIL import Image
+from tokenizers import Tokenizer, processors
 
 from rlsys import InputError, images
 from rlsys.plan import make_plan
@@ -74,6 +76,7 @@ def test_images_are_upright_and_in_eight_bits_on_white(tmp_path):
         ({"image": {"bytes": base64.b64encode(PNG[:200]).decode()}}, "cannot read the image's bytes: .*truncated"),
         ({"image": {"bytes": "?"}}, "not base64"),
         ({"image": "http://127.0.0.1/a.png"}, "images are not downloaded"),
+        ({"image": "A" * 300}, "too long for a path"),
         ({"image": 7}, "an image must be a path"),
         ({"image": "a.png", "images": ["a.png"]}, "images in 'images' and in 'image'"),
         ({"prompt": chat("<image>a<image>"), "image": "a.png"}, "has 2 image tags, and the row has 1 images"),
@@ -88,9 +91,26 @@ def test_a_bad_row_is_refused_with_its_cause(tokens, row, message):
         tokens({"prompt": chat("ab")} | row, "data.max_prompt_tokens=25")
 
 
+def test_a_model_that_cannot_see_refuses_an_image(tokens, model):
+    with pytest.raises(InputError, match=r"row 1: .*a text model cannot see"):
+        tokens({"prompt": "<image>a", "image": "a.png"}, f"model.path={model()}")
+
+
+def test_the_first_token_is_written_once_whether_or_not_the_template_has_it(tokens, configure_seeing, tmp_path):
+    folder = shutil.copytree(configure_seeing("qwen2_vl").model.path, tmp_path / "model")
+    core = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", tiny.BOS)])
+    core.save(str(folder / "tokenizer.json"))
+    rows, template = [{"prompt": chat("ab"), "image": "a.png"}, {"prompt": chat("ab")}], folder / "chat_template.jinja"
+    expected = [tokens(row) for row in rows]
+    assert [tokens(row, f"model.path={folder}") for row in rows] == expected
+    template.write_text(template.read_text().replace("{{ bos_token }}", ""))
+    assert [tokens(row, f"model.path={folder}") for row in rows] == expected
+
+
 def test_limits_and_settings(tokens, monkeypatch):
     row = {"prompt": chat("ab"), "image": "a.png"}
-    assert len(tokens(row, "model.image_processor={size: {shortest_edge: 64, longest_edge: 128}}")) < len(tokens(row))
+    assert len(tokens(row, "model.image_processor={size: {longest_edge: 128}}")) < len(tokens(row))
     with pytest.raises(InputError, match=r"model.image_processor: .* has no setting 'tiles'"):
         tokens(row, "model.image_processor={tiles: 2}")
     monkeypatch.setattr(images, "MOST_PIXELS", 100)

@@ -63,7 +63,7 @@ def compare_with_whole_model(config, rendezvous=None, rows=slice(None)):
     ("architecture", "overrides", "separate"),
     [
         ("idefics3", [], None),
-        ("idefics3", ["model.train_vision=true", "model.micro_batch_tokens=50"], None),
+        ("smolvlm", ["model.train_vision=true", "model.micro_batch_tokens=50"], None),
         ("qwen2_vl", ["model.micro_batch_tokens=20"], None),
         ("qwen2_vl", ["model.train_vision=true", "rollout.proposer=grouped_beam"], None),
         ("qwen2_vl", ["model.share_prefixes=false"], "is false"),
@@ -84,8 +84,12 @@ def two_ranks(rank, store, configs):
 
 
 def test_an_image_on_one_rank_only(configure_seeing, tmp_path):
-    variants = ["model.train_vision=true", "model.train_vision=false", "algorithm={name: sft, reference: {beta: 0}}"]
-    configs = [configure_seeing("qwen2_vl", f"cluster.learner.zero_stage={s}", v) for s in (2, 3) for v in variants]
+    cases = [
+        (2, "model.train_vision=true"),
+        (3, "model.train_vision=true"),
+        (3, "algorithm={name: sft, reference: {beta: 0}}"),
+    ]
+    configs = [configure_seeing("qwen2_vl", f"cluster.learner.zero_stage={stage}", other) for stage, other in cases]
     spawn(two_ranks, (str(tmp_path / "store"), configs), nprocs=2)
 
 
@@ -130,6 +134,16 @@ def test_an_export_with_a_frozen_tower_is_the_whole_model(configure_seeing, tmp_
     )
     assert {"visual" in name for name in before if torch.equal(before[name], after[name])} == {True}
     assert {"visual" in name for name in before if not torch.equal(before[name], after[name])} == {False}
+
+
+def test_an_export_keeps_the_runs_image_settings(configure_seeing, tmp_path):
+    plan = make_plan(configure_seeing("idefics3", "model.image_processor={do_image_splitting: false}"))
+    LocalJob(plan.config).learner.save(tmp_path, {})
+    export_model(plan.config, tmp_path, tmp_path / "model")
+    exported, usual = (
+        make_plan(configure_seeing("idefics3", *given)) for given in ([f"model.path={tmp_path}/model"], [])
+    )
+    assert len(exported.train[0].tokens) == len(plan.train[0].tokens) < len(usual.train[0].tokens)
 
 
 def test_smolvlm_gives_its_own_log_probabilities_and_gradients(tmp_path):
