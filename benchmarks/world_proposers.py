@@ -13,7 +13,7 @@ import numpy as np
 import rlsys
 from rlsys.cluster.connection import connect
 
-START = Path("runs/world-start")
+START, EXAMPLE, FOLDER = Path("runs/world-start"), Path("runs/world"), Path("runs/world-proposers")
 PROPOSERS = ("sample", "beam", "grouped_beam")
 MEASURES = ("reward", "object_iou", "psnr", "ssim")
 PICTURE = Path(__file__).parents[1] / "docs/world.png"
@@ -62,24 +62,23 @@ def draw(run, episodes=3):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--folder", type=Path, default=Path("runs/world-proposers"))
-    parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
     results = {}
     with connect(None):
         for name in PROPOSERS:
             for seed in arguments.seeds:
-                overrides = (f"rollout.proposer={name}", f"run.seed={seed}", *arguments.overrides)
-                metrics = rlsys.train(configure(arguments.folder / f"{name}-{seed}", *overrides)).metrics
+                overrides = (f"rollout.proposer={name}", f"run.seed={seed}")
+                folder = EXAMPLE if (name, seed) == ("grouped_beam", 0) else FOLDER / f"{name}-{seed}"
+                metrics = rlsys.train(configure(folder, *overrides)).metrics
                 results.setdefault(name, []).append(metrics[-1])
-        if not (saved := arguments.folder / "start.json").exists():
-            saved.write_text(json.dumps(rlsys.evaluate(configure(arguments.folder / "start"))))
+        if not (saved := FOLDER / "start.json").exists():
+            saved.write_text(json.dumps(rlsys.evaluate(configure(FOLDER / "start"))))
     start = json.loads(saved.read_text())
     print(f"| | {' | '.join(MEASURES)} |\n|---{'|---' * len(MEASURES)}|")
     for control in ("background", "last_frame", "shuffled_actions"):
         print(row(control, [start], f"control/{control}"))
     print("\n".join([row("supervised start", [start]), *(row(name, own) for name, own in results.items())]))
-    draw(arguments.folder / f"grouped_beam-{arguments.seeds[0]}")
+    draw(EXAMPLE)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def prepare(destination: Path) -> None:
             Image.fromarray((255 * (1 - image)).round().astype(np.uint8).reshape(8, 8)).save(folder / file)
 
         asked = [{"prompt": f"draw {a} + {b}", "answer": str(a + b)} for a, b in sums]
-        # The first ten show each digit once, in an evaluation's grid.
+        # The first ten ask for each digit once, and are those that an evaluation draws.
         _write(folder / "draw.jsonl", asked)
         shown = [
             {"prompt": f"draw {a} + {label - a}", "completion": f"{label}<image>", "completion_images": [file]}

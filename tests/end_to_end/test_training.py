@@ -53,6 +53,7 @@ def test_a_model_learns_and_the_run_folder_tells_the_story(configure, model, tmp
     samples = read_log(result.run_dir, "samples")
     assert Counter(sample["step"] for sample in samples) == dict.fromkeys(range(1, 61), 30)
     assert all(s["reward"] == s["completion"].count(rows[s["prompt_id"] - 1]["answer"]) / 3 for s in samples)
+    config.model.kind = "text"
     assert rlsys.load_config(result.run_dir / "config.yaml") == config
     assert sorted(path.name for path in (result.run_dir / "checkpoints").iterdir()) == ["step-000040", "step-000060"]
 

@@ -1,6 +1,5 @@
 # The supervised start of `make world`, which passes model.path, data.train and data.eval.
 run: {dir: runs/world-start/sft, steps: 2500, eval_every: 500, checkpoint_every: 500, max_logged_samples: 0, print_every: 100}
-model: {kind: world}
 world: {horizon: 6, recent: 4, clip_stride: 1}
 data: {prompts_per_step: 48}
 rewards: [{fn: neg_relative_mse}]
