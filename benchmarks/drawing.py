@@ -46,10 +46,15 @@ def main():
     name = "supervised, temperature 0.5"
     results[name], grids[name] = json.loads(saved.read_text()), next((FOLDER / "cooler").rglob("grid.png"))
     for name, run in trained.items():
-        results[name], grids[name] = run.metrics[-1], run.run_dir / f"pictures/step-{run.metrics[-1]['step']:06}/grid.png"
+        results[name], grids[name] = (
+            run.metrics[-1],
+            run.run_dir / f"pictures/step-{run.metrics[-1]['step']:06}/grid.png",
+        )
     print("| | reward | judged right | variety |\n|---|---|---|---|")
     for name, row in results.items():
-        print(f"| {name} | " + " | ".join(f"{row[f'eval/{key}']:.3f}" for key in ("reward", "judged", "variety")) + " |")
+        print(
+            f"| {name} | " + " | ".join(f"{row[f'eval/{key}']:.3f}" for key in ("reward", "judged", "variety")) + " |"
+        )
     draw(grids)
 
 

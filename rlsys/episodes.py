@@ -59,7 +59,7 @@ def read_manifest(path: Path) -> list[Case]:
     """`path` is the manifest, or its folder."""
     file = path / MANIFEST if path.is_dir() else path
     try:
-        manifest = json.loads(read_text(file))
+        manifest = json.loads(read_text(file), parse_float=_whole_if_it_is)
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{file}: not valid JSON, as a manifest of episodes must be ({error})") from None
     if not isinstance(manifest, dict) or not isinstance(manifest.get("cases"), list):
@@ -113,6 +113,11 @@ def read_clip(clip: Clip) -> np.ndarray:
         return read_episode(clip.file, clip.sha256).images[clip.start : clip.stop] / np.float32(255)
     except ValueError as error:
         raise RunError(f"{error}. Every node must see the episodes, unchanged") from None
+
+
+def _whole_if_it_is(text: str) -> float:
+    """Tables write 14 as 14.0."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _case(entry: Any, folder: Path, dataset: str) -> Case:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rlsys.config.algorithm import PRESETS
 from rlsys.data.dataset import demonstration
 from rlsys.learner.engine import STAGE_3, STATES, Rendezvous
 from rlsys.learner.worker import LearnerWorker
@@ -16,6 +17,8 @@ from tests import plain, tiny
 
 # Otherwise ZeRO-3 would keep every parameter of a tiny model whole, and never release one as it does for real models.
 STAGE_3.update(dict.fromkeys(STAGE_3, 0))
+
+RL_PRESETS = [name for name in PRESETS if name != "sft"]
 
 
 class LocalJob:

@@ -21,7 +21,7 @@ from rlsys.extras import import_extra
 from rlsys.files import new_folder
 
 _QUESTION = "Which handwritten digit is this? Answer with the digit only."
-_SEEN, _HELD_OUT = 200, 100  # images for the vision-language model, each of which costs seconds on a CPU
+_SEEN, _HELD_OUT = 120, 100  # images for the vision-language model, each of which costs seconds on a CPU
 _PROMPTS_AN_IMAGE = 2
 
 Drawn = Sequence[np.ndarray]  # for each completion, [images, 8, 8, 3]

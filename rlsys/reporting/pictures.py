@@ -58,7 +58,7 @@ def _picture(real: np.ndarray, predicted: np.ndarray, frame: int) -> Image.Image
     scale = max(1, _SMALLEST // len(real))
     height, width = scale * real.shape[0], scale * real.shape[1]
     picture = Image.new("RGB", (2 * width + _GAP, _CAPTION + height))
-    captions = ("real", "seen" if frame < 2 else f"predicted, {frame - 1} ahead")
+    captions = ("real", f"seen, {frame + 1} of 2" if frame < 2 else f"predicted, {frame - 1} ahead")
     for left, pixels, caption in zip((0, width + _GAP), (real, predicted), captions, strict=True):
         picture.paste(_enlarged(pixels, scale), (left, _CAPTION))
         ImageDraw.Draw(picture).text((left + 2, 2), caption)

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from torch.multiprocessing import spawn
 
 from rlsys import InputError
-from rlsys.config.algorithm import PRESETS
 from rlsys.data.dataset import demonstration
 from rlsys.learner.engine import Rendezvous
 from rlsys.learner.storage import export_model
@@ -20,7 +19,7 @@ from rlsys.rewards.arguments import offer
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.trajectory import TEXT, VISUAL
 from tests import drawing, plain, tiny
-from tests.local import LocalJob, random_rewards, requests_for
+from tests.local import RL_PRESETS, LocalJob, random_rewards, requests_for
 
 BEGIN, END = (tiny.TOKENS.index(token) for token in (drawing.BEGIN, drawing.END))
 
@@ -140,7 +139,7 @@ def test_two_ranks_give_the_plain_gradient_with_some_bits_clipped(configure_draw
     spawn(the_gradient_is_that_of_the_plain_formula, (str(tmp_path / "store"), configs), nprocs=2)
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name != "sft"])
+@pytest.mark.parametrize("name", RL_PRESETS)
 def test_every_objective_moves_the_bits_towards_the_reward(configure_drawing, name):
     plan = make_plan(configure_drawing(f"algorithm.name={name}", "rollout={group_size: 16, max_new_tokens: 3}"))
     job, inked = LocalJob(plan.config), []

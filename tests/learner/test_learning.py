@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 
-from rlsys.config.algorithm import PRESETS
 from rlsys.plan import make_plan
 from rlsys.trajectory import Request
 from tests import tasks
-from tests.local import LocalJob
+from tests.local import RL_PRESETS, LocalJob
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", RL_PRESETS)
 def test_every_preset_raises_the_reward(configure, model, preset):
     """The answer depends on the prompt, so a policy that ignores it stays at 0.5 or below."""
     settings = ["rollout={group_size: 8, max_new_tokens: 3}", "optimizer={lr: 0.003, eps: 1e-8}"]

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from rlsys import RunError
-from rlsys.config.algorithm import PRESETS
 from rlsys.config.schema import OptimizerConfig
 from rlsys.learner.learning_rate import learning_rate
 from rlsys.learner.storage import export_model
 from rlsys.policies import head, weights
 from tests import plain, tiny
-from tests.local import LocalJob, compare_with_plain, random_rewards
+from tests.local import RL_PRESETS, LocalJob, compare_with_plain, random_rewards
 
 STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -53,7 +52,7 @@ def test_other_heads_and_separate_sequences(configure, model, architecture):
 
 
 ALGORITHMS = [
-    *(f"name: {name}" for name in PRESETS if name != "red_drop"),
+    *(f"name: {name}" for name in RL_PRESETS if name != "red_drop"),
     *(f"reference: {{divergence: {name}, beta: 0.3}}" for name in ("reverse_kl", "forward_kl", "k1", "k2", "k3")),
     "name: rec, weight: importance_sampling",
     "name: opmd, importance_cap: 1.1, epochs: 2",
@@ -174,7 +173,7 @@ def test_an_export_loads_with_the_trained_weights(configure, model, tmp_path, ar
     groups = job.rollout.generate(tiny.requests(3))
     job.train(groups, random_rewards(groups, 0))
     job.learner.save(tmp_path, {})
-    export_model(str(source), tmp_path, tmp_path / "out")
+    export_model(job.config, tmp_path, tmp_path / "out")
     trained = job.state()
     for name, weight in plain.load(tmp_path / "out").named_parameters():
         assert torch.equal(weight, trained[f"policy.model.{name}", "weights"])

@@ -41,7 +41,7 @@ def test_log_probabilities_and_gradients_are_the_plain_forward_passs(
     model, monkeypatch, architecture, budget, recompute
 ):
     monkeypatch.setitem(tree_attention._BLOCK, "cpu", 7)
-    policy, stock = load_policy(Config(model=ModelConfig(str(model(architecture)))), plain.load(model(architecture)))
+    policy, stock = load_policy(Config(model=ModelConfig(str(model(architecture))))), plain.load(model(architecture))
     assert policy.shares_prefixes == (architecture in tiny.ARCHITECTURES), policy.separate_because
     if recompute:
         policy.checkpoint_activations()

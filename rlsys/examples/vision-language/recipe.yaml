@@ -1,5 +1,5 @@
 # Teaches a small vision-language model to read digits. `make vision-language` passes data.train and data.eval.
-run: {dir: runs/vision-language, steps: 50, eval_every: 25, checkpoint_every: 25, keep_checkpoints: 1}
+run: {dir: runs/vision-language, steps: 40, eval_every: 20, checkpoint_every: 20, keep_checkpoints: 1}
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
   image_processor: {do_image_splitting: false, size: {longest_edge: 512}}
