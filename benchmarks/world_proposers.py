@@ -56,7 +56,7 @@ def draw(run, episodes=3):
         axis.imshow(np.concatenate([np.concatenate(strip, 1) for strip in strips]))
         axis.set_yticks((np.arange(3) + 0.5) * size, ["real", "supervised", "post-trained"])
         axis.set_xticks((np.arange(len(before)) + 0.5) * size, ["seen", "seen", *range(1, len(before) - 1)])
-    figure.savefig(PICTURE, dpi=70)
+    figure.savefig(PICTURE, dpi=70, bbox_inches="tight")
 
 
 def main():
