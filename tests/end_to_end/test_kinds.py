@@ -26,8 +26,8 @@ def test_a_world_model_learns_from_episodes_beats_its_controls_and_is_post_train
     data = f"data={{train: {episodes}, eval: {episodes}}}"
     supervised = configure_world(
         *(data, f"model.path={start}", "algorithm.name=sft", "rollout.proposer=sample", "eval.horizons=[1, 3]"),
-        *("run={steps: 250, eval_every: 0, checkpoint_every: 0}", "world={horizon: 3, clip_stride: 1}"),
-        *("data.prompts_per_step=16", "optimizer={lr: 0.01, eps: 1e-8, warmup_steps: 10, decay: cosine}"),
+        *("run={steps: 400, eval_every: 0, checkpoint_every: 0}", "world={horizon: 3, clip_stride: 1}"),
+        *("data.prompts_per_step=16", "optimizer={lr: 0.005, beta2: 0.95, eps: 1e-8, warmup_steps: 20, decay: cosine}"),
     )
     result = rlsys.train(supervised)
     first, last = result.metrics[0], result.metrics[-1]
@@ -39,7 +39,7 @@ def test_a_world_model_learns_from_episodes_beats_its_controls_and_is_post_train
     assert measured["control/shuffled_actions/object_iou"] < 0.6
     stays = [(~worlds.episode(seed)["actions"][1].astype(bool)).all() for seed in range(96, 104)]
     assert measured["control/last_frame/object_iou@1"] == pytest.approx(sum(stays) / 8, abs=0.02)
-    gifs = sorted((result.run_dir / "pictures/step-000250").iterdir())
+    gifs = sorted((result.run_dir / "pictures/step-000400").iterdir())
     assert [(gif.name, Image.open(gif).n_frames) for gif in gifs[::3]] == [
         ("001.gif", 5),
         ("004.gif", 5),
