@@ -1,14 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: .venv models quickstart world interleaved vision-language test lint docs bench
+.PHONY: .venv .venv-vllm models quickstart world interleaved vision-language test test-vllm test-gpu lint docs bench soak
 
 .venv: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("rlsys needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench,world,lpips,digits]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench,world,lpips,digits,lora]'
+	touch $@
+
+.venv-vllm: .venv-vllm/.installed
+
+.venv-vllm/.installed: pyproject.toml tests/vllm/requirements.txt tests/vllm/engine.txt
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --no-deps --requirement tests/vllm/requirements.txt --editable .
+	.venv-vllm/bin/pip install --no-deps --require-hashes --requirement tests/vllm/engine.txt
 	touch $@
 
 models: .venv
@@ -61,6 +69,14 @@ $(DIGITS)/sft/model: | $(DIGITS)/random
 test: models
 	$(BIN)/pytest
 
+test-vllm: .venv-vllm
+	.venv-vllm/bin/pytest tests/vllm
+
+# With the Python that you have: the kernels and the engine need only torch, transformers and pytest.
+test-gpu:
+	$(PYTHON) -m pytest --noconftest tests/gpu
+	$(PYTHON) -m benchmarks.gpu
+
 lint: .venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -73,3 +89,6 @@ docs: .venv
 bench: models
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.world_search
+
+soak: .venv
+	$(BIN)/python -m benchmarks.soak

@@ -1,5 +1,6 @@
 """Where tensors live: on this process's device, or as NumPy arrays, which Ray stores without pickling them."""
 
+import gc
 import warnings
 
 import numpy as np
@@ -9,6 +10,13 @@ import torch
 def local_device() -> torch.device:
     """Ray shows a worker only the card that it was given."""
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def release_memory() -> None:
+    """Hands what torch holds in reserve on a card back to the other processes there."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:

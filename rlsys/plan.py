@@ -13,6 +13,7 @@ from rlsys.data.prompts import load_texts
 from rlsys.data.scenes import load_scenes
 from rlsys.learner.algorithm import Algorithm
 from rlsys.model_files import locate_model, model_fingerprint, parameter_counts
+from rlsys.policies.loading import empty_policy
 from rlsys.policies.model_config import model_kind
 from rlsys.rewards.function import load_rewards
 from rlsys.rewards.measures import check_measures
@@ -27,6 +28,7 @@ class Plan:
     train: list[Prompt]
     held_out: list[Prompt]
     parameters: int
+    published: int  # parameters in a version of the weights
     identity: dict[str, Any]
     background: np.ndarray | None = None  # of a world model's episodes
     notes: Mapping[str, str] = field(default_factory=dict)
@@ -60,6 +62,8 @@ def make_plan(config: Config) -> Plan:
         for reward in rewards if prompts else ():
             reward.check(prompts, f"data.{split}: {getattr(config.data, split)}")
     identity = run_identity(data.config, {**data.fingerprints, "model.path": model_fingerprint(folder)})
-    return Plan(
-        data.config, data.train, data.held_out, parameters, identity | {"started": started}, data.background, data.notes
-    )
+    published = parameters
+    if config.lora.rank:
+        published = sum(parameter.numel() for parameter in empty_policy(config).trained_parameters().values())
+    identity |= {"started": started}
+    return Plan(data.config, data.train, data.held_out, parameters, published, identity, data.background, data.notes)

@@ -1,7 +1,7 @@
 """What a reference actor does: it scores trajectories with the starting model, which never changes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import islice
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlsys.arrays import to_array
-from rlsys.config import Config
+from rlsys.config.schema import Config, LoraConfig
 from rlsys.policies.head import Head
 from rlsys.policies.loading import load_policy
 from rlsys.policies.packing import MicroBatch, PackedBatch
@@ -20,7 +20,7 @@ from rlsys.trajectory import Group, ReferenceScores
 
 class ReferenceWorker:
     def __init__(self, config: Config) -> None:
-        self.policy = load_policy(config).requires_grad_(False)
+        self.policy = load_policy(replace(config, lora=LoraConfig())).requires_grad_(False)
         self._budget = config.model.micro_batch_tokens
         self._heads = self.policy.heads(config.rollout.temperature)
         self._payloads = {kind: choose_payload(config.algorithm.reference, h) for kind, h in self._heads.items()}
@@ -52,6 +52,12 @@ class ReferenceWorker:
         }
         scores = ({kind: parts[index] for kind, parts in pieces.items()} for index in range(len(trajectories)))
         return [list(islice(scores, len(group.trajectories))) for group in groups]
+
+    def rest(self) -> None:
+        self.policy.rest()
+
+    def wake(self) -> None:
+        self.policy.wake()
 
     def _passes(self, packed: PackedBatch) -> Iterator[tuple[MicroBatch, Tensor]]:
         """An image is encoded once, even where its group takes several passes."""

@@ -74,6 +74,10 @@ class Prompt:
     clip: Clip | None = None
     target: Segment | np.ndarray | None = None  # for supervised training; a scene's is codes [horizon, codes a frame]
     pictures: tuple[Picture, ...] = ()
+    marked: np.ndarray | None = None  # with images: the tokens before each image's mark is expanded, for vLLM
+
+    def request(self, seed: int) -> Request:
+        return Request(self.id, self.tokens, seed, self.scene, self.pictures, self.marked)
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,7 @@ class Request:
     seed: int
     scene: Scene | None = None
     pictures: tuple[Picture, ...] = ()
+    marked: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from rlsys.learner.worker import LearnerWorker
 from rlsys.plan import make_plan
 from rlsys.reference import ReferenceWorker
 from rlsys.rollout.worker import RolloutWorker
-from rlsys.trajectory import Request
 from tests import plain, tiny
 
 # Otherwise ZeRO-3 would keep every parameter of a tiny model whole, and never release one as it does for real models.
@@ -54,9 +53,7 @@ def random_rewards(groups, seed):
 
 
 def requests_for(prompts):
-    return [
-        Request(prompt.id, prompt.tokens, seed, prompt.scene, prompt.pictures) for seed, prompt in enumerate(prompts)
-    ]
+    return [prompt.request(seed) for seed, prompt in enumerate(prompts)]
 
 
 def compare_with_plain(config, rendezvous=None, prompts=3):

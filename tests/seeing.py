@@ -21,7 +21,7 @@ _IDEFICS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 _GEMMA = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"}
 
 
-def write_model(folder, architecture):
+def write_model(folder, architecture, head=16):
     marks = {"idefics3": _IDEFICS, "smolvlm": _IDEFICS, "gemma3": list(_GEMMA.values())}.get(architecture, _QWEN)
     ids = {token: index for index, token in enumerate([*tiny.TOKENS, *marks])}
     core = Tokenizer(models.BPE(ids, [], unk_token="<unk>"))
@@ -30,7 +30,7 @@ def write_model(folder, architecture):
     named = {"extra_special_tokens": _GEMMA} if architecture == "gemma3" else {}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special, **named)
     tokenizer.add_tokens(marks, special_tokens=True)
-    text = _TEXT | {"vocab_size": len(ids)}
+    text = _TEXT | {"vocab_size": len(ids), "hidden_size": 2 * head}
     if architecture in ("idefics3", "smolvlm"):
         family = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}[architecture]
         parts = {"text_config": text | {"model_type": "llama"}, "vision_config": _SIGLIP, "pad_token_id": 1}
@@ -44,24 +44,30 @@ def write_model(folder, architecture):
         processor, options = getattr(transformers, f"{family}Processor"), {"image_seq_len": 4}
     elif architecture == "gemma3":
         tokens = {f"{name}_index": ids[token] for name, token in _GEMMA.items()}
-        parts = {"text_config": text | {"head_dim": 16}, "vision_config": _SIGLIP, "mm_tokens_per_image": 4}
+        parts = {"text_config": text | {"head_dim": head}, "vision_config": _SIGLIP, "mm_tokens_per_image": 4}
         config, mark = transformers.Gemma3Config(**parts, **tokens), "<start_of_image>"
         images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
         processor, options = transformers.Gemma3Processor, {"image_seq_length": 4}
     else:
         names = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")
-        text |= {"rope_parameters": {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [2, 3, 3]}}
+        text |= {
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 20.0,
+                "mrope_section": [n * head // 16 for n in (2, 3, 3)],
+            }
+        }
         vision = {"depth": 1, "num_heads": 2, "patch_size": 4, "initializer_range": 0.2}
         if architecture == "qwen2_vl":
-            vision, processor = vision | {"embed_dim": 16, "hidden_size": 32}, transformers.Qwen2VLProcessor
+            vision, processor = vision | {"embed_dim": 16, "hidden_size": 2 * head}, transformers.Qwen2VLProcessor
         else:
             vision |= {
                 "hidden_size": 16,
                 "intermediate_size": 16,
-                "out_hidden_size": 32,
+                "out_hidden_size": 2 * head,
                 "deepstack_visual_indexes": [0],
             }
-            text, processor = text | {"head_dim": 16}, transformers.Qwen3VLProcessor
+            text, processor = text | {"head_dim": head}, transformers.Qwen3VLProcessor
         tokens = {name: ids[token] for name, token in zip(names, _QWEN, strict=True)}
         config = transformers.AutoConfig.for_model(architecture, text_config=text, vision_config=vision, **tokens)
         images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 800})
@@ -72,6 +78,8 @@ def write_model(folder, architecture):
         "{% endfor %}:{% endfor %}{% if add_generation_prompt %}?{% endif %}"
     )
     _without_video(processor)(images, tokenizer, chat_template=template, **options).save_pretrained(folder)
+    if videos := {"smolvlm": "SmolVLM", "qwen2_vl": "Qwen2VL"}.get(architecture):  # vLLM loads it, unused
+        (folder / "video_preprocessor_config.json").write_text(f'{{"video_processor_type": "{videos}VideoProcessor"}}')
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for weight in (p for p in model.parameters() if p.dim() == 2 and not p.any()):

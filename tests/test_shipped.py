@@ -5,8 +5,12 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import rlsys
+from rlsys.cluster.placement import Node, place
+from rlsys.config.schema import ROLES
+from rlsys.examples import gsm8k
 from rlsys.examples.quickstart import make_data
 from rlsys.examples.quickstart.rewards import answer_share
 from rlsys.model_files import locate_model
@@ -14,7 +18,7 @@ from rlsys.plan import make_plan
 from rlsys.reference import ReferenceWorker
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.trajectory import Request
-from tests import plain
+from tests import plain, tiny
 
 
 def test_the_config_page_is_current():
@@ -40,12 +44,28 @@ def test_the_quickstarts_partial_credit():
     assert answer_share(replies, ["37"] * 4) == [1, 0.25, 0, 0]
 
 
+@pytest.mark.parametrize(("name", "nodes", "cards"), [("1-gpu", 1, 1), ("8-gpus", 1, 8), ("4-nodes", 4, 8)])
+def test_each_gpu_recipe_is_valid_and_fills_its_cards(name, nodes, cards, model, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [gsm8k.row("a b?", "c\n#### 1,200")])
+    here = [f"model.path={model(max_position_embeddings=2048)}", f"data={{train: {rows}, eval: {rows}}}"]
+    plan = make_plan(rlsys.load_config(Path(__file__).parents[1] / f"configs/gsm8k-{name}.yaml", here))
+    placements = place(plan.config, ROLES, [Node(64, cards)] * nodes).values()
+    assert sum(own.workers * own.gpus for own in placements) == nodes * cards
+    assert plan.train[0].columns == {"answer": "1200"}
+
+
+def test_the_gsm8k_reward_reads_the_last_box():
+    right = [r"\boxed{3} no: \boxed{\$1,200.00}", r"\boxed{1{,}200 \text{ eggs}}"]
+    wrong = ["1200", r"\boxed{1200 or 12}", r"\boxed{-1200}", r"\boxed{1200} \boxed{}"]
+    assert gsm8k.boxed_number([[{"content": text}] for text in right + wrong], ["1200"] * 6) == [1, 1, 0, 0, 0, 0]
+
+
 def test_sampler_and_reference_agree_with_the_real_quickstart_model():
     """It needs `make models`."""
     config = rlsys.load_config("quickstart", ["rollout.group_size=2", "algorithm.reference.divergence=k3"])
     rollout, stock = RolloutWorker(config), plain.load(locate_model(config.model.path))
     groups = rollout.generate([Request(p.id, p.tokens, 0) for p in make_plan(config).held_out[:2]])
-    assert rollout.policy.shares_prefixes
+    assert rollout.engine.policy.shares_prefixes
     for group, scores in zip(groups, ReferenceWorker(config).score(groups), strict=True):
         for trajectory, reference in zip(group.trajectories, scores, strict=True):
             expected = plain.forward(stock, trajectory)[1].detach()

@@ -1,6 +1,5 @@
-"""The typed config: its schema, presets and checks."""
+"""The typed config: its schema, presets and checks. Only `loading` needs OmegaConf."""
 
-from rlsys.config.loading import load_config, reload_config, to_yaml
 from rlsys.config.schema import Config
 
-__all__ = ["Config", "load_config", "reload_config", "to_yaml"]
+__all__ = ["Config"]

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from rlsys.config.algorithm import complete_algorithm
+from rlsys.config.engines import check_engine
 from rlsys.config.interleaved import check_interleaved
 from rlsys.config.options import check_bounds, leaves
-from rlsys.config.schema import Config, DataConfig, EvalConfig, ModelConfig, RolloutConfig
+from rlsys.config.schema import ROLES, Config, DataConfig, EvalConfig, ModelConfig, RolloutConfig
 from rlsys.config.world import check_world
 from rlsys.errors import InputError
 
@@ -27,6 +28,10 @@ def complete_and_check(config: Config) -> None:
     if any(horizon < 1 for horizon in config.eval.horizons):
         raise InputError(f"eval.horizons: each must be at least 1, not {config.eval.horizons}")
     _check_behaviour(config)
+    _check_cluster(config)
+    check_engine(config)
+    if not config.lora.rank:
+        _refuse_changes("lora", config.lora, "does nothing while lora.rank is 0")
     rollout, algorithm = config.rollout, config.algorithm
     if rollout.min_new_tokens > rollout.max_new_tokens:
         raise InputError(
@@ -51,10 +56,6 @@ def complete_and_check(config: Config) -> None:
         raise InputError("eval.group_size: greedy completions are all the same; set eval.temperature above 0")
     if (config.eval.beams or 1) > 1 and config.eval.temperature:
         raise InputError("eval.beams: a search draws nothing at random; set eval.temperature to 0")
-    if config.cluster.learner.workers > 1 and config.cluster.learner.gpus not in ("auto", 0):
-        gpus = float(config.cluster.learner.gpus)
-        if gpus <= 0.5:
-            raise InputError(f"cluster.learner.gpus: two ranks cannot share a card, so ask for over 0.5, not {gpus}")
 
 
 def check_kind(config: Config) -> None:
@@ -79,9 +80,34 @@ def check_kind(config: Config) -> None:
         text = {key: getattr(rollout, key) for key in ("max_new_tokens", "min_new_tokens", "stop")}
         _refuse_changes("rollout", RolloutConfig(**text), "is for text; a world model predicts world.horizon frames")
         _check_names(config, _TAKEN_IN_WORLDS)
+    if config.lora.rank and (kind in ("world", "interleaved") or model.train_vision):
+        cause = "model.train_vision" if model.train_vision else f"model.kind {kind}"
+        raise InputError(f"lora.rank: adapters are for a language model alone, and {cause} trains more than that")
+    check_engine(config)
     if kind == "interleaved" and (rollout.searches or config.eval_beams > 1):
         key = "rollout.proposer" if rollout.searches else "eval.beams"
         raise InputError(f"{key}: a step of bits has too many outcomes to search; an interleaved policy is sampled")
+
+
+def _check_cluster(config: Config) -> None:
+    learner = config.cluster.learner
+    if learner.workers > 1 and learner.gpus != "auto" and 0 < learner.gpus <= 0.5:
+        raise InputError(
+            f"cluster.learner.gpus: two ranks cannot share a card, so ask for over 0.5, not {learner.gpus}"
+        )
+    if learner.zero_stage < (stage := {"none": 0, "optimizer": 1, "all": 3}[learner.offload]):
+        raise InputError(f"cluster.learner.offload: {learner.offload} needs a zero_stage of at least {stage}")
+    if config.rollout.tensor_parallel > 1 and config.cluster.rollout.gpus not in ("auto", 0, 1):
+        raise InputError("cluster.rollout.gpus: each shard of rollout.tensor_parallel needs a whole card")
+    for role in ROLES:
+        for name, amount in getattr(config.cluster, role).resources.items():
+            if name in ("CPU", "GPU", "memory", "object_store_memory"):
+                raise InputError(f"cluster.{role}.resources.{name}: is no custom resource; use cpus and gpus")
+            if not (0.0001 <= amount <= 1 or (amount > 1 and amount % 1 == 0)):
+                raise InputError(f"cluster.{role}.resources.{name}: must be a fraction or a whole number, not {amount}")
+    for role in ("learner", "rollout", "reference") if config.cluster.colocate is True else ():
+        if getattr(config.cluster, role).gpus != "auto":
+            raise InputError(f"cluster.{role}.gpus: must be auto, since cluster.colocate hands out the cards")
 
 
 def _check_behaviour(config: Config) -> None:

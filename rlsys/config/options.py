@@ -8,6 +8,8 @@ from typing import Any
 
 from rlsys.errors import InputError
 
+REQUIRED = "???"  # as OmegaConf marks a missing value
+
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
 

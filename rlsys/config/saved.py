@@ -5,9 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from rlsys.config.options import check_bounds
 from rlsys.errors import InputError
 from rlsys.files import write_json
@@ -48,6 +45,9 @@ class Saved(Generic[Section]):
     def read(self, model: Path) -> Section:
         if not (file := self.file(model)).exists():
             return self.section()
+        from omegaconf import OmegaConf
+        from omegaconf.errors import OmegaConfBaseException
+
         content = read_versioned(file, self.version, "model.path")
         try:
             typed = OmegaConf.merge(OmegaConf.structured(self.section), {k: content.get(k) for k in self.defaults})

@@ -3,15 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from omegaconf import MISSING
-
 from rlsys.config.algorithm import AlgorithmConfig
 from rlsys.config.interleaved import InterleavedConfig
-from rlsys.config.options import option
+from rlsys.config.options import REQUIRED, option
 from rlsys.config.world import WorldConfig
 from rlsys.schedule import Schedule
 
 Amount = int | float | Literal["auto"]
+ROLES = ("learner", "rollout", "reference", "reward")
 
 
 @dataclass
@@ -35,7 +34,7 @@ class RunConfig:
 @dataclass
 class ModelConfig:
     # A model is recognised by content, so its path may change.
-    path: str = option(MISSING, "A hub name, or a folder with safetensors weights.", may_change=True)
+    path: str = option(REQUIRED, "A hub name, or a folder with safetensors weights.", may_change=True)
     kind: Literal["auto", "text", "vision_language", "interleaved", "world"] = option(
         "auto", "What the policy reads and makes. `auto` goes by the model's folder, and by the sections that are set."
     )
@@ -54,14 +53,24 @@ class ModelConfig:
     share_prefixes: bool = option(
         True, "Compute shared prefixes once. Off runs separate sequences on the model's own attention.", may_change=True
     )
+    compile: bool = option(
+        True, "On a GPU, compile tree attention (FlexAttention) and the head's scores.", may_change=True
+    )
     train_vision: bool = option(False, "Train a vision-language model's tower too: its encoder and projection.")
     image_processor: dict[str, Any] = option(dict, "Settings of its image processor, as `do_image_splitting: false`.")
 
 
 @dataclass
+class LoraConfig:
+    rank: int = option(0, "The adapters' rank. 0 trains the whole model.", at_least=0, at_most=512)
+    alpha: float = option(32.0, "An adapter's output is scaled by alpha / rank.", above=0)
+    targets: list[str] = option(list, "Names of linear layers, such as `q_proj`. By default all but the head.")
+
+
+@dataclass
 class DataConfig:
     # Data is recognised by content, so its paths may change.
-    train: str = option(MISSING, "A JSONL or Parquet file of prompts, or a manifest of episodes.", may_change=True)
+    train: str = option(REQUIRED, "A JSONL or Parquet file of prompts, or a manifest of episodes.", may_change=True)
     eval: str | None = option(None, "The same, held out.", may_change=True)
     eval_split: str | None = option(None, "The held-out split, where a manifest has several.", may_change=True)
     prompts_per_step: int = option(8, "Prompts in a batch.", at_least=1)
@@ -72,7 +81,7 @@ class DataConfig:
 
 @dataclass
 class RewardConfig:
-    fn: str = option(MISSING, "A built-in's name, `file.py:function` or `module:function`.")
+    fn: str = option(REQUIRED, "A built-in's name, `file.py:function` or `module:function`.")
     weight: float = option(1.0, "Its share of the reward. 0 only logs it.")
     name: str | None = option(None, "Its name in the metrics; by default the function's.")
     args: dict[str, Any] = option(dict, "Further keyword arguments for the function.")
@@ -81,7 +90,11 @@ class RewardConfig:
 
 @dataclass
 class RolloutConfig:
-    engine: Literal["auto", "torch"] = option("auto", "What runs the model; `auto` is torch.", may_change=True)
+    engine: Literal["auto", "torch", "vllm"] = option(
+        "auto", "What runs the model. `auto` is vLLM on a GPU, where it is installed and able.", may_change=True
+    )
+    tensor_parallel: int = option(1, "vLLM: the cards over which each worker is split.", at_least=1, may_change=True)
+    vllm: dict[str, Any] = option(dict, "More arguments of `vllm.LLM`, as `enforce_eager: true`.", may_change=True)
     proposer: Literal["sample", "beam", "grouped_beam"] = option("sample", "How candidates are chosen.")
     group_size: int = option(8, "Trajectories for each prompt.", at_least=1)
     beams: int = option(2, "Beams that a search keeps for each trajectory that it returns.", at_least=1)
@@ -95,6 +108,9 @@ class RolloutConfig:
     tie_retries: int = option(0, "How often a group whose rewards all tie is replaced by another prompt's.", at_least=0)
     max_sequences: int = option(
         256, "Most sequences that a worker decodes at once; a group is never split.", at_least=1, may_change=True
+    )
+    units_per_worker: int = option(
+        2, "Work units of a batch for each of several workers. More evens out slow ones.", at_least=1, may_change=True
     )
 
     @property
@@ -145,12 +161,18 @@ class SyncConfig:
 class RoleConfig:
     workers: int = option(1, "How many actors.", at_least=1, may_change=True)
     cpus: Amount = option("auto", "Cores for each; `auto` shares those there are.", above=0, may_change=True)
-    gpus: Amount = option("auto", "Cards for each; fractions share one.", at_least=0, at_most=1, may_change=True)
+    gpus: Amount = option(
+        "auto", "Cards for each, or for each shard; fractions share one.", at_least=0, at_most=1, may_change=True
+    )
+    resources: dict[str, float] = option(dict, "Ray's custom resources for each, as `a100: 1`.", may_change=True)
 
 
 @dataclass
 class LearnerConfig(RoleConfig):
     zero_stage: int = option(2, "DeepSpeed's ZeRO stage.", at_least=0, at_most=3, may_change=True)
+    offload: Literal["none", "optimizer", "all"] = option(
+        "none", "What stays in main memory: the optimiser (stage 1 on), or the weights too (stage 3).", may_change=True
+    )
 
 
 @dataclass
@@ -159,7 +181,19 @@ class ClusterConfig:
         None, "A Ray head's `host:port`. null: the cluster of this job, else an embedded one.", may_change=True
     )
     start_timeout: float = option(
-        900.0, "Seconds that the actors may take to be placed and load the model.", above=0, may_change=True
+        900.0, "Seconds that a worker may wait for a place, and again to load its model.", above=0, may_change=True
+    )
+    wait_for_nodes: bool | Literal["auto"] = option(
+        "auto", "Wait for nodes that the cluster lacks. `auto`: where it has an autoscaler.", may_change=True
+    )
+    hang_timeout: float = option(
+        1800.0, "Seconds over one piece of work after which a worker counts as hung.", above=0, may_change=True
+    )
+    max_restarts: int = option(
+        3, "Of one worker, or of the learners, while the run reaches no new step.", at_least=0, may_change=True
+    )
+    colocate: bool | Literal["auto"] = option(
+        "auto", "Other roles take turns on the learners' cards. `auto`: where cards are short.", may_change=True
     )
     rollout: RoleConfig = field(default_factory=RoleConfig)
     reference: RoleConfig = field(default_factory=RoleConfig)
@@ -173,6 +207,7 @@ class Config:
 
     run: RunConfig = field(default_factory=RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     world: WorldConfig = field(default_factory=WorldConfig)
     interleaved: InterleavedConfig = field(default_factory=InterleavedConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -199,6 +234,9 @@ class Config:
     @property
     def eval_beams(self) -> int:
         return 1 if self.eval.temperature else self.eval.beams or (4 if self.is_world else 1)
+
+    def proposer(self, *, evaluation: bool) -> str:
+        return ("beam" if self.eval_beams > 1 else "sample") if evaluation else self.rollout.proposer
 
     def sequences(self, *, evaluation: bool) -> int:
         """How many are decoded for one prompt."""

@@ -75,6 +75,11 @@ class RowReader:
         self._check_embedded("prompt", tokens)
         return tokens
 
+    def marked(self, content: str | Messages, pictures: tuple[Picture, ...]) -> np.ndarray | None:
+        if not (pictures and isinstance(self.tokenizer, Processor)):
+            return None
+        return self.tokenizer.encode_marked(content, len(pictures), self.config.data.chat_template_args)
+
     def check_room(self, tokens: np.ndarray, what: str, following: int) -> None:
         if (most := self.tokenizer.context_length) is not None and len(tokens) + following > most:
             raise ValueError(

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 
-from rlsys.config.schema import OptimizerConfig
+from rlsys.config.schema import LearnerConfig, OptimizerConfig
+from rlsys.learner.parking import Parked
 
 T = TypeVar("T")
 
@@ -38,26 +39,29 @@ class Rendezvous:
 
 
 def join_ranks(rendezvous: Rendezvous, device: torch.device) -> None:
-    if dist.is_initialized():
-        return
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
     # DeepSpeed would otherwise look for a compiler, and build its shared-memory operator at start-up.
     deepspeed.ops.__compatible_ops__ = {}
     os.environ.update(RANK=str(rendezvous.rank), WORLD_SIZE=str(rendezvous.ranks), LOCAL_RANK="0")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    store = dist.FileStore(rendezvous.file, rendezvous.ranks)
-    dist.init_process_group(backend, store=store, rank=rendezvous.rank, world_size=rendezvous.ranks)
+    if not dist.is_initialized():
+        store = dist.FileStore(rendezvous.file, rendezvous.ranks)
+        card = device if device.type == "cuda" else None
+        dist.init_process_group(backend, store=store, rank=rendezvous.rank, world_size=rendezvous.ranks, device_id=card)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
 class ZeroEngine:
     """All methods are collective: every rank calls them, in the same order."""
 
-    def __init__(self, module: nn.Module, external: Sequence[Tensor], config: OptimizerConfig, stage: int) -> None:
+    def __init__(
+        self, module: nn.Module, external: Sequence[Tensor], config: OptimizerConfig, layout: LearnerConfig
+    ) -> None:
         """`external` are the parameters that `module.forward` reads outside the modules that own them."""
-        self.rank, self.ranks, self._stage = dist.get_rank(), dist.get_world_size(), stage
-        self._parameters = dict(module.named_parameters())
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self._stage, self._offload = (stage := layout.zero_stage), layout.offload
+        self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self.shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         first = next(module.parameters())
         self.dtype, self._device = first.dtype, first.device
@@ -139,13 +143,22 @@ class ZeroEngine:
         for state in self._adam.state.values():
             state["step"].fill_(count)
 
+    def park(self) -> Parked:
+        """Empties the device of weights, gradients and the optimiser's state. Unlike the rest, it is not collective."""
+        held = [list(self._engine.module.parameters()), vars(self._adam), vars(self._engine.optimizer)]
+        return Parked(held, self._device)
+
     def _whole(self, name: str, state: str) -> Tensor:
         master = self._masters[name]
         return master.detach() if state == "weights" else self._adam.state[master][state]
 
     def _settings(self, max_grad_norm: float) -> dict[str, Any]:
-        zero = {"stage": self._stage, "overlap_comm": False, "reduce_bucket_size": _BUCKET_ELEMENTS[self._device.type]}
+        zero: dict[str, Any] = {"stage": self._stage, "overlap_comm": False}
+        zero["reduce_bucket_size"] = _BUCKET_ELEMENTS[self._device.type]
+        for part in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[self._offload]:
+            zero[f"offload_{part}"] = {"device": "cpu", "pin_memory": self._device.type == "cuda"}
         settings = {
+            "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own would need a compiler
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,
             "gradient_clipping": max_grad_norm,

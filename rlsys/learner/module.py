@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from rlsys.arrays import to_tensor
 from rlsys.config import Config
 from rlsys.objectives import Objective, Statistics, StepScores, StepTargets, sampled_divergence, score_logits
+from rlsys.policies.compiling import compiled
 from rlsys.policies.head import Head
 from rlsys.policies.packing import MicroBatch
 from rlsys.policies.payload import Payload, choose_payload
@@ -35,6 +37,7 @@ class LearnerModule(nn.Module):
         self._divergence = config.algorithm.reference.divergence
         heads = policy.heads()
         self._payloads = {kind: choose_payload(config.algorithm.reference, head) for kind, head in heads.items()}
+        self._score_logits = compiled(score_logits) if policy.compiles else score_logits
         self._reference_heads: dict[str, Head] = {}
         self.value_head = None
         if critic:
@@ -82,12 +85,13 @@ class LearnerModule(nn.Module):
 
     def _score(self, kind: str, logits: Tensor, choices: Tensor, reference: Tensor | None) -> StepScores:
         entropy, payload = bool(self._objective.entropy_coef), self._payloads[kind]
+        score = partial(self._score_logits, logits, choices, entropy=entropy)
         if reference is None:
-            return score_logits(logits, choices, entropy=entropy)
+            return score()
         if payload is Payload.LOGPROBS:
-            scores = score_logits(logits, choices, entropy=entropy)
+            scores = score()
             divergence = sampled_divergence(scores.logprobs, reference, self._divergence)
             return StepScores(scores.logprobs, divergence, scores.entropy)
         if payload is Payload.HIDDEN:
             reference = self._reference_heads[kind].logits(reference)
-        return score_logits(logits, choices, reference_logits=reference, divergence=self._divergence, entropy=entropy)
+        return score(reference_logits=reference, divergence=self._divergence)

@@ -46,14 +46,20 @@ def write_version(checkpoint: Path, version: int, buckets: Iterable[Bucket]) -> 
         write_part(checkpoint, f"version-{version}", index, {name: to_tensor(array) for name, array in bucket.items()})
 
 
-def read_version(checkpoint: Path, version: int) -> Iterator[Bucket]:
-    for file in part_files(checkpoint, f"version-{version}"):
-        yield {name: to_array(tensor) for name, tensor in read_part(file).items()}
+def version_files(checkpoint: Path, version: int) -> list[Path]:
+    return part_files(checkpoint, f"version-{version}")
 
 
-def export_model(config: Config, checkpoint: Path, destination: Path) -> None:
+def read_bucket(file: Path) -> Bucket:
+    return {name: to_array(tensor) for name, tensor in read_part(file).items()}
+
+
+def export_model(config: Config, checkpoint: Path, destination: Path, *, merge: bool = False) -> None:
     """Writes a folder for `from_pretrained`. In float32, because bf16 would round small updates away."""
     policy = read_policy(config, torch.float32)
-    load_buckets(policy, policy_buckets(checkpoint))
+    load_buckets(policy.trained_parameters(), policy_buckets(checkpoint))
+    if merge and policy.adapters:
+        policy.adapters.merge()
+        policy.adapters = None
     with atomic_folder(destination) as folder:
         policy.save(folder, locate_model(config.model.path))

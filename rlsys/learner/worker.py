@@ -7,7 +7,7 @@ from statistics import fmean
 
 import torch
 
-from rlsys.arrays import to_array
+from rlsys.arrays import release_memory, to_array
 from rlsys.config import Config
 from rlsys.errors import InputError, RunError
 from rlsys.learner.algorithm import Algorithm
@@ -44,14 +44,14 @@ class LearnerWorker:
             self.policy.checkpoint_activations()
         join_ranks(rendezvous, self.policy.device)
         self.module = LearnerModule(self.policy, config, self._algorithm.objective, critic=self._algorithm.has_critic)
-        stage = config.cluster.learner.zero_stage
-        self.engine = ZeroEngine(self.module, self.policy.head_parameters(), config.optimizer, stage)
+        self.engine = ZeroEngine(self.module, self.policy.head_parameters(), config.optimizer, config.cluster.learner)
         self._counters = Counters()
         shapes, size = self.engine.shapes, self.engine.dtype.itemsize
         self.buckets = plan_buckets({name: s.numel() * size for name, s in shapes.items() if name.startswith(POLICY)})
         self._parts = plan_buckets({name: shape.numel() * 4 for name, shape in shapes.items()})
         source, drawn = locate_model(config.model.path), config.model.kind in ("world", "interleaved")
-        if self.engine.dtype != torch.float32 and (drawn or parameter_counts(source).keys() != {"BF16"}):
+        rounded = self.engine.dtype != torch.float32 and (drawn or parameter_counts(source).keys() != {"BF16"})
+        if rounded and not config.lora.rank:
             # The master weights must start from the stored ones, not from their rounding to bf16.
             for name, weight in read_policy(config, torch.float32).named_parameters():
                 self.engine.write(POLICY + name, "weights", weight)
@@ -123,6 +123,13 @@ class LearnerWorker:
                 raise InputError(f"run.dir: {folder} lacks the {state} of {next(iter(waiting))}")
             if state == "weights":
                 self._idle_step()
+
+    def rest(self) -> None:
+        self._parked = self.engine.park()
+        release_memory()
+
+    def wake(self) -> None:
+        self._parked.bring_back()
 
     def _update(self, examples: Sequence[Example], references: Sequence[ReferenceScores] | None) -> Update:
         useful = [example for example in examples if example.advantage or not self._algorithm.needs_advantage]

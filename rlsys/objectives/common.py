@@ -29,5 +29,5 @@ def require_choice(name: str, value: str, choices: Collection[str]) -> None:
 def require_shape(shape: Sequence[int], **tensors: Tensor | None) -> None:
     """Broadcasting would turn a mismatch into a plausible, wrong loss."""
     for name, tensor in tensors.items():
-        if tensor is not None:
-            require(tensor.shape == tuple(shape), f"the shape of {name}", str(list(shape)), list(tensor.shape))
+        if tensor is not None and tensor.shape != tuple(shape):
+            raise ValueError(f"the shape of {name} must be {list(shape)}, not {list(tensor.shape)}")

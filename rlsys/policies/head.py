@@ -69,8 +69,8 @@ class _ChunkedLoss(torch.autograd.Function):
         wide = torch.promote_types(weight.dtype, torch.float32)
         total = hidden.new_zeros((), dtype=wide)
         hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=wide)
-        bias_grad = None if bias is None else torch.zeros_like(bias, dtype=wide)
+        weight_grad = torch.zeros_like(weight, dtype=wide) if weight.requires_grad else None
+        bias_grad = torch.zeros_like(bias, dtype=wide) if bias is not None and bias.requires_grad else None
         for rows in head.chunks(len(hidden)):
             projected = linear(hidden[rows], weight, bias).requires_grad_()
             with torch.enable_grad():
@@ -78,9 +78,9 @@ class _ChunkedLoss(torch.autograd.Function):
             (grad,) = torch.autograd.grad(loss, projected)
             total += loss
             hidden_grad[rows] = grad @ weight
-            if weight.dtype == wide:
+            if weight_grad is not None and weight.dtype == wide:
                 weight_grad.addmm_(grad.T, hidden[rows])
-            else:
+            elif weight_grad is not None:
                 weight_grad += grad.T @ hidden[rows]
             if bias_grad is not None:
                 bias_grad += grad.sum(0, dtype=wide)

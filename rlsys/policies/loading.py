@@ -12,6 +12,8 @@ from rlsys.config import Config
 from rlsys.errors import InputError
 from rlsys.model_files import locate_model
 from rlsys.policies.interleaved import InterleavedPolicy
+from rlsys.policies.lora import Adapters
+from rlsys.policies.model_config import whole_config
 from rlsys.policies.policy import Policy
 from rlsys.policies.probes import check_head, check_images, share_prefixes
 from rlsys.policies.processor import Processor
@@ -22,10 +24,9 @@ from rlsys.policies.world import WorldPolicy
 
 def load_policy(config: Config) -> Policy:
     device, model = local_device(), config.model
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    bf16 = model.precision == "bf16" or (model.precision == "auto" and native)
-    policy = read_policy(config, torch.bfloat16 if bf16 else torch.float32)
+    policy = read_policy(config, compute_type(config))
     policy.move(device)
+    policy.compiles = model.compile and device.type == "cuda"
     check_head(policy)
     if isinstance(policy, VisionLanguagePolicy):
         check_images(policy, share=model.share_prefixes)
@@ -38,10 +39,37 @@ def load_policy(config: Config) -> Policy:
     return policy
 
 
+def compute_type(config: Config) -> torch.dtype:
+    native = local_device().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return (
+        torch.bfloat16
+        if config.model.precision == "bf16" or (config.model.precision == "auto" and native)
+        else torch.float32
+    )
+
+
 def read_policy(config: Config, dtype: torch.dtype) -> Policy:
     """As it is stored: on the CPU, and unchecked. The config is a plan's."""
-    folder, kind = locate_model(config.model.path), config.model.kind
-    model = load_model(folder, dtype, vision=kind == "vision_language")
+    folder = locate_model(config.model.path)
+    return _policy(load_model(folder, dtype, vision=config.model.kind == "vision_language"), config, folder)
+
+
+def empty_policy(config: Config) -> Policy:
+    """The names and shapes of its parameters, without their values."""
+    folder, family = locate_model(config.model.path), _family(vision=config.model.kind == "vision_language")
+    with torch.device("meta"):
+        return _policy(family.from_config(whole_config(folder), trust_remote_code=False), config, folder)
+
+
+def _policy(model: Any, config: Config, folder: Path) -> Policy:
+    policy = _of_kind(model, config, folder)
+    if config.lora.rank:
+        policy.adapters = Adapters(model, policy.text_model, config)
+    return policy
+
+
+def _of_kind(model: Any, config: Config, folder: Path) -> Policy:
+    kind = config.model.kind
     if kind == "vision_language":
         return VisionLanguagePolicy(model, config.model, folder)
     if kind == "interleaved":
@@ -55,7 +83,7 @@ def load_tokenizer(config: Config, now: datetime | None = None) -> Tokenizer:
 
 
 def load_model(folder: Path, dtype: torch.dtype, *, vision: bool = False) -> Any:
-    family = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+    family = _family(vision=vision)
     transformers.utils.logging.disable_progress_bar()
     try:
         model, report = family.from_pretrained(
@@ -73,3 +101,7 @@ def load_model(folder: Path, dtype: torch.dtype, *, vision: bool = False) -> Any
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model.path: {folder} lacks {len(missing)} of the model's weights, such as {missing[0]}")
     return model
+
+
+def _family(*, vision: bool) -> Any:
+    return transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM

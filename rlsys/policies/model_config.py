@@ -20,13 +20,13 @@ def model_kind(config: Config, folder: Path) -> Any:
             raise InputError(f"model.kind: is {config.model.kind}, but {config.model.path} holds a {stored} model")
         return config.model.kind
     set_up = next((kind for kind, (saved, given) in sections.items() if given != saved.section()), None)
-    sees = type(_whole_config(folder)) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    sees = type(whole_config(folder)) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return stored or set_up or ("vision_language" if sees else "text")
 
 
 def read_config(folder: Path, *, vision: bool = False) -> Any:
     """That of the language model."""
-    config = _whole_config(folder)
+    config = whole_config(folder)
     known = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if vision else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if type(config) not in known:
         wanted = "vision-language" if vision else "causal language"
@@ -34,7 +34,7 @@ def read_config(folder: Path, *, vision: bool = False) -> Any:
     return config.get_text_config()
 
 
-def _whole_config(folder: Path) -> Any:
+def whole_config(folder: Path) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:

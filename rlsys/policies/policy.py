@@ -14,9 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rlsys.arrays import local_device, release_memory
 from rlsys.errors import InputError
 from rlsys.policies.attention import Pattern
+from rlsys.policies.fused_attention import FusedTreeAttention
 from rlsys.policies.head import Head
+from rlsys.policies.lora import Adapters
 from rlsys.policies.packing import PackedBatch
 from rlsys.policies.tokenizer import Tokenizer
 from rlsys.policies.tree import PrefixTree
@@ -40,6 +43,8 @@ class Policy(nn.Module):
         # Why sequences run apart, or None where the model attends on the prefix tree.
         self.separate_because: str | None = "it has not been checked"
         self.contents: Mapping[int, Any] = {}
+        self.adapters: Adapters | None = None
+        self.compiles = False
 
     @property
     def device(self) -> torch.device:
@@ -54,8 +59,20 @@ class Policy(nn.Module):
         """The language model without its head."""
         return self.model.base_model
 
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        """Those that are optimised, published and checkpointed."""
+        return {name: p for name, p in self.named_parameters() if self.adapters is None or ".lora_" in name}
+
     def move(self, device: torch.device) -> None:
         self.to(device)
+
+    def rest(self) -> None:
+        """Leaves the card to other roles."""
+        self.move(torch.device("cpu"))
+        release_memory()
+
+    def wake(self) -> None:
+        self.move(local_device())
 
     @contextmanager
     def holding(self, contents: Mapping[int, Any]) -> Iterator[None]:
@@ -108,9 +125,13 @@ class Policy(nn.Module):
         """By how much the positions after a prompt differ from the count of its tokens."""
         return 0
 
+    def tree_attention(self, tree: PrefixTree, nodes: np.ndarray | None = None) -> Pattern:
+        """With `nodes` (rising), only those have queries. Keys and values are always those of the whole tree."""
+        return (FusedTreeAttention if self.compiles else TreeAttention)(tree, self.device, nodes)
+
     def _hidden(self, tree: PrefixTree) -> Tensor:
         if self.shares_prefixes:
-            pattern = TreeAttention(tree, self.device)
+            pattern = self.tree_attention(tree)
             return self.run(self.tensor(tree.tokens), self.tensor(self.positions(tree)), pattern, tree.instructions)
         # Padding on the right needs no mask, as nothing attends forwards.
         longest = max(map(len, tree.paths))
@@ -126,10 +147,10 @@ class Policy(nn.Module):
         self, tokens: Tensor, positions: Tensor, pattern: Pattern, instructions: np.ndarray | None = None
     ) -> Tensor:
         """One packed pass, [tokens] to [tokens, width], in which `pattern` says what attends to what."""
-        output = self.backbone(
-            instructions, input_ids=tokens[None], position_ids=positions[..., None, :], use_cache=False, pattern=pattern
-        )
-        return output.last_hidden_state[0]
+        inputs = {"input_ids": tokens[None], "position_ids": positions[..., None, :]}
+        # Without a mask, transformers would wait for the device to tell it whether the positions are packed.
+        inputs["attention_mask"] = torch.ones_like(tokens[None], dtype=torch.bool)
+        return self.backbone(instructions, **inputs, use_cache=False, pattern=pattern).last_hidden_state[0]
 
     def backbone(self, instructions: np.ndarray | None, **inputs: Any) -> Any:
         """Calls the model without its head. `instructions` has one for each token, row by row; text has none."""
@@ -142,7 +163,7 @@ class Policy(nn.Module):
         """Writes a folder for `from_pretrained`, with all else that the model needs from its `source` folder."""
         # transformers loads generation settings that it refuses to save, so the source's file is copied as it is.
         self.model.generation_config = GenerationConfig()
-        self.model.save_pretrained(folder)
+        (self.adapters.save if self.adapters else self.model.save_pretrained)(folder)
         (folder / _GENERATION).unlink(missing_ok=True)
         if (source / _GENERATION).is_file():
             shutil.copyfile(source / _GENERATION, folder / _GENERATION)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +10,9 @@ from torch import Tensor, nn
 from rlsys.contents import content_ids
 from rlsys.errors import InputError, RunError
 from rlsys.policies import tower
-from rlsys.policies.attention import IMPLEMENTATION, LayerRule, UnsupportedAttention
+from rlsys.policies.attention import IMPLEMENTATION, LayerRule, Pattern, UnsupportedAttention
 from rlsys.policies.policy import Policy
 from rlsys.policies.tree import PrefixTree
-from rlsys.policies.tree_attention import TreeAttention
 from rlsys.policies.vision_language import VisionLanguagePolicy
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
@@ -98,7 +96,7 @@ def check_images(policy: VisionLanguagePolicy, *, share: bool) -> None:
 
 def _disagreement(policy: Policy, expected: Tensor) -> str | None:
     tree = PrefixTree.build(list(_tokens(policy).cpu().numpy()))
-    pattern = _Counting(tree, policy.device)
+    pattern = _Counting(policy.tree_attention(tree))
     try:
         hidden = policy.run(policy.tensor(tree.tokens), policy.tensor(tree.positions), pattern)
     except UnsupportedAttention as error:
@@ -112,16 +110,16 @@ def _disagreement(policy: Policy, expected: Tensor) -> str | None:
     return None
 
 
-class _Counting(TreeAttention):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+class _Counting:
+    def __init__(self, pattern: Pattern) -> None:
+        self._pattern = pattern
         self.layers: set[nn.Module] = set()
         self.calls = 0
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         self.layers.add(layer)
         self.calls += 1
-        return super().attend(layer, query, key, value, rule)
+        return self._pattern.attend(layer, query, key, value, rule)
 
 
 def _tokens(policy: Policy) -> Tensor:

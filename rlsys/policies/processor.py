@@ -31,7 +31,7 @@ class Processor(Tokenizer):
         try:
             self._processor = _without_video(PROCESSOR_MAPPING[type(config)]).from_pretrained(folder)
             self.placeholder: int = config.image_token_id
-            self._settings = _settings(self._processor.image_processor, arguments)
+            self.settings = _settings(self._processor.image_processor, arguments)
         except InputError:
             raise
         except Exception as error:
@@ -47,15 +47,13 @@ class Processor(Tokenizer):
     ) -> np.ndarray:
         """Each image's positions get ids that name it. Raises ValueError with the cause."""
         text = self._marked(content, len(pictures), template_args)
-        # As transformers has it: a template may write the first token itself.
-        special = not (self._inner.bos_token and text.startswith(self._inner.bos_token))
         if not pictures:
             tokens = np.array(self.encode(text, {}), np.int64)
             if np.isin(tokens, self.banned_ids).any():
                 raise ValueError("the prompt holds the model's image token, but the row has no image")
             return tokens
         images = [open_picture(picture) for picture in pictures]
-        tokens = self._run([text], [images], add_special_tokens=special)["input_ids"][0].numpy().copy()
+        tokens = self._run([text], [images], add_special_tokens=self._lacks_start(text))["input_ids"][0].numpy().copy()
         places = np.flatnonzero(tokens == self.placeholder)
         counts = [len(places)]
         if len(images) > 1:
@@ -68,25 +66,34 @@ class Processor(Tokenizer):
         tokens[places] = np.concatenate([content_ids(p.key, count) for p, count in zip(pictures, counts, strict=True)])
         return tokens
 
+    def encode_marked(self, content: str | Messages, images: int, template_args: Mapping[str, Any]) -> np.ndarray:
+        """With the model's bare mark for each image."""
+        text = self._marked(content, images, template_args)
+        return np.array(self._inner.encode(text, add_special_tokens=self._lacks_start(text)), np.int32)
+
     def inputs(self, rows: Sequence[Sequence[Image.Image]]) -> dict[str, Any]:
         """The model's inputs for rows that each hold their images and a word."""
         return self._run([self._marked(f"{TAG * len(images)}a", len(images), {}) for images in rows], rows)
 
     def save_settings(self, folder: Path) -> None:
         """Writes the run's settings into a copy of the processor's files, so that an export sees images alike."""
-        if not self._settings:
+        if not self.settings:
             return
         images, whole = self._processor.image_processor, folder / "processor_config.json"
-        changed = type(images).from_dict(images.to_dict(), **self._settings)
+        changed = type(images).from_dict(images.to_dict(), **self.settings)
         changed.save_pretrained(folder)
         if whole.exists() and "image_processor" in (stored := json.loads(whole.read_bytes())):
             write_json(whole, stored | {"image_processor": json.loads(changed.to_json_string())})
+
+    def _lacks_start(self, text: str) -> bool:
+        """As transformers has it: a template may write the first token itself."""
+        return not (self._inner.bos_token and text.startswith(self._inner.bos_token))
 
     def _run(self, texts: list[str], images: Sequence[Sequence[Image.Image]], **options: Any) -> dict[str, Any]:
         padding = {"padding": True, "padding_side": "right"} if len(texts) > 1 else {}
         try:
             # At the call, because some processors have defaults there that overrule their own settings.
-            options |= padding | copy.deepcopy(self._settings)
+            options |= padding | copy.deepcopy(self.settings)
             return dict(self._processor(text=texts, images=images, return_tensors="pt", **options))
         except Exception as error:
             raise ValueError(f"the processor failed with {type(error).__name__}: {error}") from error

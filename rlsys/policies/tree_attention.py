@@ -26,7 +26,6 @@ class Block:
 
 class TreeAttention:
     def __init__(self, tree: PrefixTree, device: torch.device, nodes: np.ndarray | None = None) -> None:
-        """With `nodes` (rising), only those have queries. Keys and values are always those of the whole tree."""
         self._tree = tree
         self._nodes = np.arange(len(tree)) if nodes is None else nodes
         self._device = device

@@ -23,7 +23,7 @@ from rlsys.trajectory import Picture
 
 _CACHE_BYTES = 1 << 30
 _IMAGES_AT_ONCE = 4
-_OWN_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json")
+_OWN_FILES = ("config.json", "adapter_config.json", "generation_config.json", "model.safetensors.index.json")
 
 
 class VisionLanguagePolicy(Policy):

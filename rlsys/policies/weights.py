@@ -1,13 +1,13 @@
 """Weights as buckets of named arrays: the form in which they are published and stored."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from rlsys.arrays import to_tensor
 from rlsys.errors import InputError, RunError
@@ -43,14 +43,21 @@ def load_extra_weights(module: nn.Module, file: Path, keys: str, *, trained: boo
         raise InputError(f"model.path: {file} is damaged, or does not fit {keys}: {cause}") from None
 
 
-@torch.no_grad()
-def load_buckets(module: nn.Module, buckets: Iterable[Bucket]) -> None:
-    """Copies in place, so tied weights stay tied. The buckets must hold every parameter."""
-    waiting = dict(module.named_parameters())
+def checked(parameters: Mapping[str, Tensor], buckets: Iterable[Bucket]) -> Iterator[dict[str, Tensor]]:
+    """The buckets as tensors. Raises RunError unless they hold each of `parameters` once, and nothing else."""
+    waiting = dict(parameters)
     for bucket in buckets:
         for name, array in bucket.items():
-            if name not in waiting or waiting[name].shape != array.shape:
+            if name not in waiting or waiting.pop(name).shape != array.shape:
                 raise RunError(f"the weights hold {name} {list(array.shape)}, which the model does not have")
-            waiting.pop(name).copy_(to_tensor(array))
+        yield {name: to_tensor(array) for name, array in bucket.items()}
     if waiting:
         raise RunError(f"the weights lack {len(waiting)} of the model's parameters, such as {next(iter(waiting))}")
+
+
+@torch.no_grad()
+def load_buckets(parameters: Mapping[str, Tensor], buckets: Iterable[Bucket]) -> None:
+    """Copies in place, so tied weights stay tied."""
+    for tensors in checked(parameters, buckets):
+        for name, tensor in tensors.items():
+            parameters[name].copy_(tensor)

@@ -1,6 +1,7 @@
 """The rows of a batch as they grow. A proposer chooses their tokens, whether they are text or frames."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -32,13 +33,22 @@ class Proposer(Protocol):
 
 
 def log_softmax(logits: Tensor) -> Tensor:
-    if (logprobs := logits.log_softmax(-1))[..., 0].isnan().any():
-        raise RunError("the policy's logits are not finite; if training diverged, lower optimizer.lr")
+    require_finite((logprobs := logits.log_softmax(-1))[..., 0].cpu().numpy())
     return logprobs
 
 
+def require_finite(logprobs: np.ndarray) -> None:
+    if np.isnan(logprobs).any():
+        raise RunError("the policy's logits are not finite; if training diverged, lower optimizer.lr")
+
+
 def without(logprobs: Tensor, banned: Sequence[int]) -> Tensor:
-    return logprobs.index_fill(1, torch.tensor(banned, device=logprobs.device), -torch.inf) if banned else logprobs
+    return logprobs.index_fill(1, _index(tuple(banned), logprobs.device), -torch.inf) if banned else logprobs
+
+
+@cache
+def _index(ids: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(ids, device=device)
 
 
 class Candidates:
@@ -48,6 +58,16 @@ class Candidates:
         self.tokens, self.logprobs = np.zeros((rows, limit), np.int32), np.zeros((rows, limit), np.float32)
         self.lengths, self.ended = np.zeros(rows, np.int64), np.zeros(rows, bool)
         self.live = np.arange(rows)
+        self._ahead: list[tuple[Tensor, Tensor]] = []
+
+    def run_ahead(
+        self, draw: Callable[[Tensor, np.ndarray], Tensor], logits: Tensor, banned: Sequence[int] = ()
+    ) -> Tensor:
+        """`grow` for rows that are their own parents. The step stays on the device until the next `grow`."""
+        logprobs = logits.log_softmax(-1)
+        tokens = draw(without(logprobs, banned), self.live)
+        self._ahead.append((tokens, logprobs.gather(-1, tokens[:, None])[:, 0]))
+        return tokens
 
     def grow(self, logits: Tensor, banned: Sequence[int] = ()) -> tuple[np.ndarray, np.ndarray]:
         """Takes a step from the live rows' logits, and returns parents and tokens for the decoder.
@@ -55,6 +75,7 @@ class Candidates:
         What shapes the choice, such as `banned` tokens or a penalty, never changes the recorded log-probability.
         """
         logprobs = log_softmax(logits)
+        self._catch_up()
         parents, tokens = self._proposer.choose(without(logprobs, banned), self.live, self.ended[self.live])
         if self._proposer.branches:
             self.inherit(parents)
@@ -65,6 +86,9 @@ class Candidates:
         self.lengths[rows] += 1
         return parents, tokens.clip(0)
 
+    def written(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.tokens[row, : self.lengths[row]], self.logprobs[row, : self.lengths[row]]
+
     def inherit(self, parents: np.ndarray) -> None:
         for array in (self.tokens, self.logprobs, self.lengths, self.ended):
             array[self.live] = array[self.live[parents]]
@@ -74,3 +98,12 @@ class Candidates:
         kept = np.flatnonzero(self._proposer.wanted(self.live, self.ended[self.live]))
         self.live = self.live[kept]
         return kept
+
+    def _catch_up(self) -> None:
+        if self._ahead:
+            tokens, logprobs = (torch.stack(part, 1).cpu().numpy() for part in zip(*self._ahead, strict=True))
+            require_finite(logprobs)
+            places = self.live[:, None], self.lengths[self.live, None] + np.arange(len(self._ahead))
+            self.tokens[places], self.logprobs[places] = tokens, logprobs
+            self.lengths[self.live] += len(self._ahead)
+            self._ahead.clear()

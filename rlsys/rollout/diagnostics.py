@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlsys.rollout.candidates import NO_TOKEN, Candidates
+from rlsys.rollout.candidates import NO_TOKEN
 from rlsys.trajectory import Pixels, Trajectory
 
 
@@ -19,11 +19,12 @@ class Proposal:
     pixels: Pixels | None = None
 
 
-def diagnose(
-    candidates: Candidates, rows: np.ndarray, search_scores: np.ndarray | None, frames: int | None = None
-) -> dict[str, Any]:
-    result = differences([candidates.tokens[row, : candidates.lengths[row]] for row in rows], frames)
-    result["model_log_scores"] = candidates.logprobs[rows].sum(1, np.float64).tolist()
+def diagnose(trajectories: Sequence[Trajectory], search_scores: np.ndarray | None, *, frames: bool) -> dict[str, Any]:
+    """For trajectories of one kind of step."""
+    steps = [[own for segment in t.segments for own in segment.steps.values()] for t in trajectories]
+    tokens = [np.concatenate([own.choices[:, 0] for own in row]) for row in steps]
+    result = differences(tokens, len(steps[0]) if frames else None)
+    result["model_log_scores"] = [sum(float(own.logprobs.sum(dtype=np.float64)) for own in row) for row in steps]
     return result if search_scores is None else result | {"search_scores": search_scores.tolist()}
 
 

@@ -19,33 +19,29 @@ class FrameWriter:
     policy: Policy
     recent: int
     budget: int
-    render: Callable[[Scene, np.ndarray], np.ndarray] | None = None  # from codes [videos, frames, codes] to pixels
 
     def limit(self, requests: Sequence[Request]) -> int:
-        scene = _scenes(requests)[0]
+        scene = scenes_of(requests)[0]
         return scene.horizon * len(scene.anchor)
 
     def write(
         self, requests: Sequence[Request], proposer: Proposer, logits: Callable[[Tensor], Tensor]
     ) -> list[Proposal]:
         """The requests have one horizon, and one number of codes a frame."""
-        scenes, width = _scenes(requests), proposer.width
+        scenes, width = scenes_of(requests), proposer.width
         rows = Candidates(proposer, len(scenes), self.limit(requests))
         shape = (len(rows.live), scenes[0].horizon, -1)
         codes, logprobs = rows.tokens.reshape(shape), rows.logprobs.reshape(shape)  # views
         ancestry = self._predict(scenes, proposer, logits, rows, codes)
 
         returned, scores = proposer.results()
-        proposals = []
-        for index, (scene, own) in enumerate(zip(scenes, returned, strict=True)):
-            trajectories = tuple(memory.videos(scene, codes[own], logprobs[own], self.recent))
-            diagnostics = diagnose(rows, own, None if scores is None else scores[index], scene.horizon) | {
-                "retained": [memory.retained(frame + 2, self.recent) for frame in range(scene.horizon)],
-                "prefix_lengths": [len(segment.tokens) + 1 - codes.shape[2] for segment in trajectories[0].segments],
-                "parents": (ancestry[:, index * width : (index + 1) * width] % width).tolist(),
-            }
-            proposals.append(Proposal(trajectories, diagnostics, self.render and list(self.render(scene, codes[own]))))
-        return proposals
+        parents = np.split(ancestry % width, len(scenes), 1)
+        return [
+            video_proposal(
+                scene, codes[own], logprobs[own], self.recent, parents[at], None if scores is None else scores[at]
+            )
+            for at, (scene, own) in enumerate(zip(scenes, returned, strict=True))
+        ]
 
     def _predict(
         self,
@@ -82,7 +78,24 @@ class FrameWriter:
         return np.stack(ancestry)
 
 
-def _scenes(requests: Sequence[Request]) -> list[Scene]:
+def video_proposal(
+    scene: Scene,
+    codes: np.ndarray,  # [videos, frames, codes]
+    logprobs: np.ndarray,
+    recent: int,
+    parents: np.ndarray,  # [frames, rows]
+    search_scores: np.ndarray | None = None,
+) -> Proposal:
+    trajectories = tuple(memory.videos(scene, codes, logprobs, recent))
+    diagnostics = diagnose(trajectories, search_scores, frames=True) | {
+        "retained": [memory.retained(frame + 2, recent) for frame in range(scene.horizon)],
+        "prefix_lengths": [len(segment.tokens) + 1 - codes.shape[2] for segment in trajectories[0].segments],
+        "parents": parents.tolist(),
+    }
+    return Proposal(trajectories, diagnostics)
+
+
+def scenes_of(requests: Sequence[Request]) -> list[Scene]:
     scenes = [request.scene for request in requests if request.scene]
     assert len(scenes) == len(requests)
     return scenes

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from rlsys.images import TAG
 from rlsys.policies.head import Head
+from rlsys.policies.policy import Policy
 from rlsys.policies.transcript import ImageRule, Transcript
 from rlsys.rollout.candidates import log_softmax, without
+from rlsys.rollout.completions import Completions
 from rlsys.rollout.decoders import growing_decoder
 from rlsys.rollout.diagnostics import Proposal, differences
 from rlsys.rollout.sampling import draw
-from rlsys.rollout.text import TextWriter
 from rlsys.trajectory import TEXT, VISUAL, Request, Trajectory
 from rlsys.vision.image_codec import BitCodec
 
@@ -30,12 +31,14 @@ class _Row:
 class InterleavedWriter:
     """`max_new_tokens` counts steps of both kinds, and no forced token."""
 
-    text: TextWriter
+    policy: Policy
+    completions: Completions
+    budget: int
     rule: ImageRule
     codec: BitCodec
 
     def write(self, requests: Sequence[Request], width: int, temperature: float) -> list[Proposal]:
-        policy, limit = self.text.policy, self.text.config.max_new_tokens
+        policy, limit = self.policy, self.completions.config.max_new_tokens
         rows = [
             _Row(
                 Transcript(request.tokens, self.rule),
@@ -44,7 +47,7 @@ class InterleavedWriter:
             for request in requests
             for member in range(width)
         ]
-        decoder = growing_decoder(policy, [request.tokens for request in requests], width, self.text.budget)
+        decoder = growing_decoder(policy, [request.tokens for request in requests], width, self.budget)
         heads, hidden, live = policy.heads(temperature or 1.0), decoder.start(), rows
         while True:
             due = [row.transcript.due for row in live]
@@ -60,8 +63,8 @@ class InterleavedWriter:
                 hidden = decoder.advance(np.array(kept), np.array([row.transcript.inputs[-1] for row in live]))
 
     def _write(self, rows: list[_Row], hidden: Tensor, head: Head) -> None:
-        config, ends = self.text.config, self.text.tokenizer.end_ids
-        logprobs = log_softmax(self.text.policy.token_logits(head, hidden))
+        config, ends = self.completions.config, self.completions.tokenizer.end_ids
+        logprobs = log_softmax(self.policy.token_logits(head, hidden))
         may_end = torch.tensor([len(row.transcript) >= config.min_new_tokens for row in rows], device=hidden.device)
         proposal = (
             torch.where(may_end[:, None], logprobs, without(logprobs, ends)) if config.min_new_tokens else logprobs
@@ -73,7 +76,9 @@ class InterleavedWriter:
             rows, chosen.tolist(), recorded.tolist(), may_end.tolist(), strict=True
         ):
             row.transcript.write(token, logprob)
-            row.ended = allowed and row.transcript.due == TEXT and self.text.ends(np.array(row.transcript.texts[-1]))
+            row.ended = (
+                allowed and row.transcript.due == TEXT and self.completions.ends(np.array(row.transcript.texts[-1]))
+            )
 
     def _draw(self, rows: list[_Row], hidden: Tensor, head: Head) -> None:
         """Each bit on its own, whatever top-p and top-k say."""
@@ -87,7 +92,10 @@ class InterleavedWriter:
         trajectories, bits = [], [row.transcript.images() for row in rows]
         for row in rows:
             *before, last = row.transcript.texts
-            texts = [*map(self.text.tokenizer.decode, before), self.text.text(last, not row.ended) if last else ""]
+            texts = [
+                *map(self.completions.tokenizer.decode, before),
+                self.completions.text(last, not row.ended) if last else "",
+            ]
             trajectories.append(Trajectory((row.transcript.segment(),), TAG.join(texts), not row.ended))
         diagnostics = differences([np.array(row.transcript.written()) for row in rows]) | {
             "images": float(np.mean([len(own) for own in bits])),

@@ -18,12 +18,17 @@ class Sampler:
         self.width, self._config, self._greedy = width, config, greedy
         self._draws = np.concatenate([np.random.default_rng(seed).random((width, limit), np.float32) for seed in seeds])
         self._step = 0
+        self._live_draws = torch.empty(0)  # on the device
+
+    def draw(self, logprobs: Tensor, live: np.ndarray) -> Tensor:
+        """The next token of each live row, without a word to or from the host unless rows have left."""
+        if len(live) != len(self._live_draws):
+            self._live_draws = torch.from_numpy(self._draws[live]).to(logprobs.device)
+        uniforms, self._step = self._live_draws[:, self._step], self._step + 1
+        return logprobs.argmax(-1) if self._greedy else draw(logprobs, uniforms, self._config.top_p, self._config.top_k)
 
     def choose(self, logprobs: Tensor, live: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        draws = torch.from_numpy(self._draws[live, self._step]).to(logprobs.device)
-        chosen = logprobs.argmax(-1) if self._greedy else draw(logprobs, draws, self._config.top_p, self._config.top_k)
-        self._step += 1
-        return np.arange(len(live)), chosen.cpu().numpy()
+        return np.arange(len(live)), self.draw(logprobs, live).cpu().numpy()
 
     def wanted(self, live: np.ndarray, ended: np.ndarray) -> np.ndarray:
         return ~ended

@@ -34,6 +34,7 @@ class SharedDecoder:
         self._layers: dict[nn.Module, _LayerCache] = {}
         self._written = 0
         self._hidden_keys: dict[int | None, Tensor] = {}
+        self._upload()
 
     def start(self) -> Tensor:
         last: dict[int, Tensor] = {}
@@ -49,11 +50,19 @@ class SharedDecoder:
         """`kept` must be rising."""
         if len(kept) < len(self._slots):
             self._drop_rows(kept)
-        self._slot_index = self._policy.tensor(self._slots)
+            self._upload()
+        return self.extend(self._policy.tensor(tokens))
+
+    def extend(self, tokens: Tensor) -> Tensor:
+        """Every row grows by a token. Nothing passes between host and device."""
         self._hidden_keys.clear()
-        positions = (self._lengths + self._shifts)[self._slots // self._width] + self._written
-        self._written += 1
-        return self._policy.run(self._policy.tensor(tokens), self._policy.tensor(positions), self)
+        positions, self._written = self._starts + self._written, self._written + 1
+        return self._policy.run(tokens, positions, self)
+
+    def _upload(self) -> None:
+        self._slot_index = self._policy.tensor(self._slots)
+        self._starts = self._policy.tensor((self._lengths + self._shifts)[self._slots // self._width])
+        self._back = self._policy.tensor(self._lengths[:, None] - np.arange(self._longest))  # from a prompt's end
 
     def _remember(self, places: list[Tensor], layer: nn.Module, pair: list[Tensor]) -> list[Tensor]:
         nodes, prompts, positions = places
@@ -96,10 +105,9 @@ class SharedDecoder:
     def _unseen(self, window: int | None) -> Tensor:
         """Minus infinity for padding and for what has left the window, [prompts, 1, 1, longest prompt]."""
         if window not in self._hidden_keys:
-            back = self._lengths[:, None] - np.arange(self._longest)
-            seen = (back > 0) & (True if window is None else back + self._written <= window)
-            mask = np.where(seen, 0, -np.inf).astype(np.float32)
-            self._hidden_keys[window] = self._policy.tensor(mask)[:, None, None]
+            unseen = self._back <= 0 if window is None else (self._back <= 0) | (self._back > window - self._written)
+            mask = torch.zeros_like(unseen, dtype=torch.float32).masked_fill_(unseen, -torch.inf)
+            self._hidden_keys[window] = mask[:, None, None]
         return self._hidden_keys[window]
 
     def _drop_rows(self, kept: np.ndarray) -> None:

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlsys import InputError, load_config
-from rlsys.config import reload_config, to_yaml
 from rlsys.config.algorithm import PRESETS
+from rlsys.config.loading import reload_config, to_yaml
 
 MINIMAL = {"model": {"path": "org/name"}, "data": {"train": "train.jsonl"}, "rewards": [{"fn": "exact_match"}]}
 
@@ -114,6 +114,14 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         ("rollout.stop=['']", "rollout.stop: "),
         ("rollout.stop=[no]", "rollout.stop: "),
         ("rollout.group_size=1", "rollout.group_size: the advantage group_normalized needs groups of 2"),
+        ("rollout={engine: vllm, proposer: beam}", "rollout.engine: vLLM only samples"),
+        ("rollout={engine: torch, tensor_parallel: 2}", "rollout.tensor_parallel: needs vLLM"),
+        ("rollout.vllm.logprobs_mode=raw_logits", "rollout.vllm.logprobs_mode: rlsys sets this itself"),
+        ("lora.alpha=8", "lora.alpha: does nothing while lora.rank is 0"),
+        ("cluster.learner.offload=all", "cluster.learner.offload: all needs a zero_stage of at least 3"),
+        ("cluster={colocate: true, rollout: {gpus: 1}}", "cluster.rollout.gpus: must be auto"),
+        ("cluster.reward.resources.GPU=1", "cluster.reward.resources.GPU: is no custom resource"),
+        ("cluster.reward.resources.big=1.5", "cluster.reward.resources.big: must be a fraction or a whole number"),
         ("cluster.learner.zero_stage=4", "cluster.learner.zero_stage: must be at most 3"),
         ("cluster.rollout.cpus=lots", "cluster.rollout.cpus: "),
         ("cluster.learner={workers: 2, gpus: 0.5}", "cluster.learner.gpus: two ranks cannot share"),

@@ -7,6 +7,8 @@ from rlsys.learner.engine import Rendezvous
 from tests import plain, tiny
 from tests.local import LocalJob, compare_with_plain, random_rewards
 
+OFFLOADS = ["{zero_stage: 2, offload: optimizer}", "{zero_stage: 3, offload: all}"]
+
 
 def two_ranks_make_the_plain_update(rank, store, cases):
     torch.set_num_threads(1)
@@ -28,6 +30,7 @@ def test_two_ranks_make_the_plain_update(configure, configure_world, instructed,
             # The second episode has no instruction, and is all that one rank gets.
             (configure_world(*common, *instructed, "model.activation_checkpointing=true"), 2),
         ]
+    cases += [(configure(f"cluster.learner={layout}"), 3) for layout in OFFLOADS]
     spawn(two_ranks_make_the_plain_update, (str(tmp_path / "store"), cases), nprocs=2)
 
 

@@ -74,7 +74,11 @@ def compare_with_whole_model(config, rendezvous=None, rows=slice(None)):
 )
 def test_log_probabilities_and_gradients_are_the_whole_models(configure_seeing, architecture, overrides, separate):
     job, _ = compare_with_whole_model(configure_seeing(architecture, *overrides))
-    assert separate in job.rollout.policy.separate_because if separate else job.rollout.policy.shares_prefixes
+    assert (
+        separate in job.rollout.engine.policy.separate_because
+        if separate
+        else job.rollout.engine.policy.shares_prefixes
+    )
 
 
 def two_ranks(rank, store, configs):
@@ -115,7 +119,7 @@ def test_the_image_token_is_never_proposed_and_does_no_harm_as_an_input(configur
     job = LocalJob(plan.config)
     (group,) = job.rollout.generate(requests_for(plan.train[:1]))
     chosen = {token for trajectory in group.trajectories for token in trajectory.ids()}
-    (placeholder,) = job.rollout.writer.tokenizer.banned_ids
+    (placeholder,) = job.rollout.engine.writer.completions.tokenizer.banned_ids
     assert placeholder not in chosen and len(chosen) > 20
     segment = replace(
         tiny.completion(plan.train[0].tokens, [placeholder, 3]).segments[0],

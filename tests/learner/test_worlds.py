@@ -70,7 +70,7 @@ def test_new_cross_attention_changes_nothing_then_learns_and_is_exported(configu
     job.sync()
     job.learner.save(tmp_path, {})
     export_model(plan.config, tmp_path, tmp_path / "model")
-    assert job.rollout.policy.instruction["0"].output.weight.any()
+    assert job.rollout.engine.policy.instruction["0"].output.weight.any()
 
     # All but the user's codec is found beside the model.
     forgotten = "frame_codes: null, context_codes: null, action_bins: null, recent: null"

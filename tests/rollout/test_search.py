@@ -101,7 +101,9 @@ def test_only_new_and_distinct_tokens_are_computed(world):
     """With no penalty the four groups of one beam are the same, so a prefill is that of one history."""
     config = worlds.bare_config(world(), proposer="grouped_beam", group_size=4, beams=1, diversity_penalty=0)
     worker, seen, (scene,) = RolloutWorker(config, pixels=False), [], worlds.scenes(1, horizon=4, size=3)
-    worker.policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
+    worker.engine.policy.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: seen.append(ids[0].numel())
+    )
     (group,) = worker.generate(worlds.requests([scene]))
     before, after = (segment.tokens[:17] for segment in group.trajectories[0].segments[2:])
     forgotten = 17 - int(np.flatnonzero(before != after)[0])
@@ -111,7 +113,7 @@ def test_only_new_and_distinct_tokens_are_computed(world):
 
 @torch.inference_mode()
 def test_a_reorder_moves_no_key_and_a_prompt_is_held_once(world):
-    policy = RolloutWorker(worlds.bare_config(world()), pixels=False).policy
+    policy = RolloutWorker(worlds.bare_config(world()), pixels=False).engine.policy
     decoder = pooled_decoder.PooledDecoder(policy, [np.arange(12)], 4, 4096, [None])
     decoder.start()
     decoder.advance(np.arange(4), np.arange(4))
@@ -128,7 +130,7 @@ def test_a_reorder_moves_no_key_and_a_prompt_is_held_once(world):
 def test_text_beams_that_end_stop_growing_and_keep_their_score(configure, model, architecture, proposer, groups, beams):
     rollout = f"proposer: {proposer}, group_size: 3, diversity_penalty: 2, min_new_tokens: 1, max_new_tokens: 7"
     worker = RolloutWorker(configure(f"model.path={model(architecture)}", f"rollout={{{rollout}}}"))
-    ends = worker.writer.tokenizer.end_ids = [1, 4, 9, 12]
+    ends = worker.engine.writer.completions.tokenizer.end_ids = [1, 4, 9, 12]
     requests, lengths = tiny.requests(5), set()
     for request, group in zip(requests, worker.generate(requests), strict=True):
 

@@ -29,7 +29,12 @@ def test_recorded_log_probabilities_are_the_models_own(configure, model, monkeyp
         "rollout={temperature: 0.6, top_p: 0.95, top_k: 12, min_new_tokens: 2, max_new_tokens: 40}",
     )
     worker = RolloutWorker(config)
-    worker.writer.tokenizer.end_ids = [1, 4, 9, 12]  # often enough for every architecture's random weights
+    worker.engine.writer.completions.tokenizer.end_ids = [
+        1,
+        4,
+        9,
+        12,
+    ]  # often enough for every architecture's random weights
     groups = worker.generate(tiny.requests(8))
     assert len({trajectory.count() for trajectory in trajectories(groups)}) > 2
     assert_scored_as(plain.load(model(architecture)), groups, 0.6)
@@ -44,7 +49,9 @@ def test_greedy_evaluation_is_transformers_own(configure, model):
 
 def test_prompts_are_computed_once_and_finished_rows_leave(configure):
     worker, seen = RolloutWorker(configure("rollout.max_new_tokens=30", "rollout.temperature=3")), []
-    worker.policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
+    worker.engine.policy.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: seen.append(ids[0].numel())
+    )
     requests = tiny.requests(4)
     lengths = np.array([trajectory.count() for trajectory in trajectories(worker.generate(requests))])
     assert seen[0] == len({tuple(r.tokens[: n + 1]) for r in requests for n in range(len(r.tokens))})

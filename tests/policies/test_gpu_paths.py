@@ -1,0 +1,53 @@
+"""As much of the GPU's code as a CPU can run without a compiler. tests/gpu has the real kernels."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention import flex_attention
+
+from rlsys.policies import compiling
+from rlsys.policies.fused_attention import BLOCK, FusedTreeAttention
+from rlsys.policies.loading import load_policy
+from tests import gpu_checks
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Graphs are captured whole, and then run by torch's plain operators."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    yield
+    compiling.compiled.cache_clear()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_fused_attention(traced, model, architecture):
+    gpu_checks.fused_attention_is_the_plain_model(model(architecture))
+
+
+@pytest.mark.parametrize("window", [None, 5, 300])
+def test_the_kernel_skips_only_blocks_that_nobody_sees_and_masks_all_that_need_it(model, window):
+    (micro,) = load_policy(gpu_checks.config_for(model())).pack(gpu_checks.branching((400, 3, 300)), 4096).micro_batches
+    mask = FusedTreeAttention(micro.tree, torch.device("cpu")).mask(window)
+    places = torch.arange(mask.seq_lengths[0])
+    blocks = mask.mask_mod(0, 0, places[:, None], places).unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
+    listed = np.zeros((2, len(blocks), len(blocks)), bool)
+    for kind, lists in enumerate(
+        [(mask.kv_num_blocks, mask.kv_indices), (mask.full_kv_num_blocks, mask.full_kv_indices)]
+    ):
+        for row, (count, indices) in enumerate(zip(*(part[0, 0] for part in lists), strict=True)):
+            listed[kind, row, indices[:count]] = True
+    assert not (blocks.any((1, 3)).numpy() & ~listed.any(0)).any() and not listed.all(0).any()
+    assert not (listed[1] & ~blocks.all((1, 3)).numpy()).any()
+    assert listed.any(0).mean() < 0.4 and (listed[1].any() or window == 5)
+
+
+def test_compiled_scores(traced):
+    gpu_checks.compiled_scores_are_the_eager_ones("cpu", "jsd")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_sampling_ahead(model, monkeypatch, architecture):
+    gpu_checks.sampling_ahead_of_the_host_changes_nothing(model(architecture), monkeypatch)
