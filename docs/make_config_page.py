@@ -4,11 +4,9 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from omegaconf import MISSING
-
 from rlsys.config.algorithm import OWNED
-from rlsys.config.options import leaves
-from rlsys.config.schema import Config, RewardConfig
+from rlsys.config.options import REQUIRED, leaves
+from rlsys.config.schema import Config, RewardConfig, RoleConfig
 
 PAGE = Path(__file__).with_name("config.md")
 INTRODUCTION = """\
@@ -40,16 +38,16 @@ def row(key, spec, value):
     literals = [kind for kind in (spec.type, *get_args(spec.type)) if get_origin(kind) is Literal]
     valid = [f"`{choice}`" for literal in literals for choice in get_args(literal)]
     valid += [f"{name.replace('_', ' ')} {bound}" for name, bound in spec.metadata["bounds"].items()]
-    default = "required" if value == MISSING else f"`{value if isinstance(value, str) else json.dumps(value)}`"
+    default = "required" if value == REQUIRED else f"`{value if isinstance(value, str) else json.dumps(value)}`"
     mark = " **R**" if spec.metadata["may_change"] else ""
     return f"| `{key.partition('.')[2]}`{mark} | {default} | {', '.join(valid)} | {doc} |\n"
 
 
 def page():
-    sections = {}
+    sections, shared = {}, vars(RoleConfig())
     for key, spec, value in leaves(Config(rewards=[RewardConfig()])):
         # The roles have the same keys, so one stands for all.
-        if key.startswith(("cluster.reference.", "cluster.reward.", "cluster.learner.")) and spec.name != "zero_stage":
+        if key.startswith(("cluster.reference.", "cluster.reward.", "cluster.learner.")) and spec.name in shared:
             continue
         key = key.replace("cluster.rollout.", "cluster.ROLE.")
         sections.setdefault(key.partition(".")[0].replace("[0]", " (a list)"), []).append(row(key, spec, value))

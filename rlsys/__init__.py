@@ -8,7 +8,8 @@ from rlsys.errors import InputError, RunError
 if TYPE_CHECKING:
     from rlsys import objectives
     from rlsys.api import TrainResult, check, evaluate, export, train
-    from rlsys.config import Config, load_config
+    from rlsys.config import Config
+    from rlsys.config.loading import load_config
     from rlsys.policies.interleaved import BitLayers
     from rlsys.rewards.function import RewardFunction
     from rlsys.vision.image_codec import ImageCodec
@@ -37,7 +38,7 @@ _HOMES = {
     "BitLayers": "policies.interleaved",
     "Config": "config",
     "ImageCodec": "vision.image_codec",
-    "load_config": "config",
+    "load_config": "config.loading",
     "RewardFunction": "rewards.function",
     "VideoCodec": "vision.video_codec",
 }

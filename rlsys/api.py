@@ -7,22 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlsys.cluster.connection import Connection, connect, is_embedded, this_machine
+from rlsys.cluster.calls import run_to_end
+from rlsys.cluster.connection import cluster_nodes, connect, is_embedded, this_machine
 from rlsys.cluster.evaluation import Evaluator
 from rlsys.cluster.placement import Node, Placement, check_store, place, store_bytes
-from rlsys.cluster.pool import run_to_end
-from rlsys.cluster.workers import Workers, cluster_nodes, start_workers
-from rlsys.config import Config, load_config, reload_config
+from rlsys.cluster.workers import Workers
+from rlsys.config import Config
+from rlsys.config.loading import load_config, load_saved, reload_config
+from rlsys.config.secrets import hiding_secrets
 from rlsys.errors import InputError
 from rlsys.learner.storage import export_model
 from rlsys.loop import Loop
 from rlsys.outcomes import ScoredGroup
 from rlsys.plan import Plan, make_plan
+from rlsys.reporting.events import Events
 from rlsys.reporting.overview import describe
 from rlsys.reporting.pictures import write_pictures
 from rlsys.reporting.rows import control_metrics, eval_metrics, eval_sample_rows
 from rlsys.reporting.terminal import Terminal
-from rlsys.runs.checkpoints import Checkpoint
+from rlsys.rollout.engines import require_vllm
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.logs import EVAL_SAMPLES, METRICS
 from rlsys.signals import Stopped, StopRequest
@@ -39,29 +42,37 @@ class TrainResult:
 
 def check(config: ConfigSource) -> None:
     """Validates config, model, data, rewards and run folder, and prints the plan. Starts no Ray and no run."""
-    _show(make_plan(_config(config)), Terminal())
+    with hiding_secrets(config := _config(config)):
+        _show(make_plan(config), RunFolder(config.run.dir), Terminal())
 
 
 def train(config: ConfigSource) -> TrainResult:
     """Trains, or resumes, the run in `run.dir`. After Ctrl-C or SIGTERM it saves and raises KeyboardInterrupt."""
-    plan = make_plan(_config(config))
+    with hiding_secrets(config := _config(config)):
+        return _train(make_plan(config))
+
+
+def _train(plan: Plan) -> TrainResult:
     terminal = Terminal(searches=plan.config.rollout.proposer == "grouped_beam")
     run, folder, stop = plan.config.run, RunFolder(plan.config.run.dir), StopRequest()
-    _show(plan, terminal)
+    _show(plan, folder, terminal)
+    tell = Events(plan.config, terminal, folder.logs)
 
-    async def work(connection: Connection, placements: Mapping[str, Placement], resumed: Checkpoint | None) -> int:
-        async with start_workers(plan, placements, connection) as workers:
-            _tell(workers, terminal)
-            stop.training = True
+    async def attempt(workers: Workers) -> int:
+        resumed, stop.training = folder.rewind(tell), True
+        try:
             with terminal.progress(resumed.step if resumed else 0, run.steps):
                 return await Loop(plan, workers, folder, terminal).run(resumed, stop)
+        finally:
+            folder.checkpoints.distrust()  # after a setback, the last one may be days old
 
-    with folder.open(plan.config, plan.identity) as resumed:
+    with folder.open(plan.config, plan.identity):
+        resumed = folder.rewind(tell)
         if folder.is_exported(run.steps) and resumed and resumed.step == run.steps:
             terminal.say("This run is finished. Raise run.steps to go on, or choose another run.dir.")
         else:
-            with _cluster(plan, plan.roles, terminal) as (connection, placements), stop.listening():
-                step = run_to_end(work(connection, placements, resumed))
+            with _workers(plan, plan.roles, tell) as workers, stop.listening():
+                step = run_to_end(workers.run(lambda: attempt(workers)))
             if stop.number is not None and step < run.steps:
                 raise Stopped(stop.number, f"Saved step {step}. The same command resumes.")
         metrics = folder.logs.read(METRICS)
@@ -79,7 +90,11 @@ def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]
     It uses the checkpoint of `step` in `run.dir`, where 0 is `model.path` itself. By default that is the newest
     checkpoint if the folder holds a run that started from `model.path`, and otherwise 0.
     """
-    plan, terminal = make_plan(_config(config)), Terminal()
+    with hiding_secrets(config := _config(config)):
+        return _evaluate(make_plan(config), step, Terminal())
+
+
+def _evaluate(plan: Plan, step: int | None, terminal: Terminal) -> dict[str, Any]:
     if not plan.held_out:
         raise InputError("data.eval: is required, to have something to evaluate")
     folder = RunFolder(plan.config.run.dir)
@@ -87,15 +102,13 @@ def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]
     weights = checkpoint.path if checkpoint else None
     terminal.say(f"Evaluating {weights or plan.config.model.path}")
 
-    async def work(connection: Connection, placements: Mapping[str, Placement]) -> tuple[list[ScoredGroup], Any]:
-        async with start_workers(plan, placements, connection, weights) as workers:
-            _tell(workers, terminal)
-            evaluator, controlled = Evaluator(plan, workers), plan.config.is_world and plan.config.eval.controls
-            groups = await evaluator.evaluate(None)
-            return groups, await evaluator.controls(groups) if controlled else {}
+    async def attempt() -> tuple[list[ScoredGroup], Any]:
+        evaluator, controlled = Evaluator(plan, workers), plan.config.is_world and plan.config.eval.controls
+        groups = await evaluator.evaluate(None)
+        return groups, await evaluator.controls(groups) if controlled else {}
 
-    with _cluster(plan, ("rollout", "reward"), terminal) as (connection, placements):
-        groups, controls = run_to_end(work(connection, placements))
+    with _workers(plan, ("rollout", "reward"), Events(plan.config, terminal), weights) as workers:
+        groups, controls = run_to_end(workers.run(attempt))
     row = {"step": checkpoint.step if checkpoint else 0} | eval_metrics(groups) | control_metrics(controls)
     terminal.results([row], list(eval_sample_rows(groups, row["step"])), plan.held_out)
     if write_pictures(pictures := folder.pictures(row["step"], plan.identity), groups):
@@ -103,15 +116,24 @@ def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]
     return row
 
 
-def export(run_dir: str | os.PathLike[str], destination: str | os.PathLike[str], *, step: int | None = None) -> None:
-    """Writes the checkpoint of `step`, by default the newest, as a new folder that `from_pretrained` loads."""
+def export(
+    run_dir: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    merge: bool = False,
+) -> None:
+    """Writes the checkpoint of `step`, by default the newest, as a new folder that `from_pretrained` loads.
+
+    A LoRA run gives its adapter, or with `merge` a whole model.
+    """
     folder = RunFolder(Path(run_dir))
     if folder.record() is None:
         raise InputError(f"{run_dir} is not a run folder")
     if Path(destination).exists():
         raise InputError(f"{destination} exists; export to a new folder")
     checkpoint = folder.checkpoints.open(step)
-    export_model(load_config(folder.config_file), checkpoint.path, Path(destination))
+    export_model(load_saved(folder.config_file), checkpoint.path, Path(destination), merge=merge)
     Terminal().say(f"Step {checkpoint.step} is in {destination}")
 
 
@@ -119,34 +141,36 @@ def _config(source: ConfigSource) -> Config:
     return reload_config(source) if isinstance(source, Config) else load_config(source)
 
 
-def _show(plan: Plan, terminal: Terminal) -> None:
+def _show(plan: Plan, folder: RunFolder, terminal: Terminal) -> None:
     config = plan.config
     resources = {role: f"{getattr(config.cluster, role).workers} on the cluster" for role in plan.roles}
     if is_embedded(config.cluster.address):
-        placements = _fit(plan, plan.roles, [this_machine()])
-        resources = {role: f"{p.workers} x ({p.threads} threads, {p.gpus:g} GPUs)" for role, p in placements.items()}
-    resumed = RunFolder(config.run.dir).resume_point(config, plan.identity)
+        require_vllm(config)
+        resources = {role: str(placement) for role, placement in _fit(plan, plan.roles, [this_machine()]).items()}
+    elif "runtime_resources" in folder.path.parts:
+        raise InputError(
+            f"run.dir: a relative folder lies in Ray's copy of the working directory ({folder.path}), which Ray "
+            "deletes; name a folder on storage that all nodes share"
+        )
+    resumed = folder.resume_point(config, plan.identity)
     actors = {f"{role} actors": text for role, text in resources.items()}
     terminal.facts(describe(plan, actors, resumed.step if resumed else None))
 
 
 @contextmanager
-def _cluster(plan: Plan, roles: Sequence[str], terminal: Terminal) -> Iterator[tuple[Connection, dict[str, Placement]]]:
-    config = plan.config
-    with connect(config.cluster.address, store_bytes(config, plan.parameters, gpus=False)) as connection:
-        placements = _fit(plan, roles, cluster_nodes())
+def _workers(plan: Plan, roles: Sequence[str], tell: Events, checkpoint: Path | None = None) -> Iterator[Workers]:
+    config, embedded = plan.config, is_embedded(plan.config.cluster.address)
+    with connect(config.cluster.address, store_bytes(config, plan.published, gpus=False)) as connection:
+        placements = _fit(plan, roles, cluster_nodes(), connection.grows)
         if connection.dashboard:
-            terminal.say(f"Ray dashboard: http://{connection.dashboard} (`ray get-auth-token` prints its token)")
-        yield connection, placements
+            tell.terminal.say(f"Ray dashboard: http://{connection.dashboard} (`ray get-auth-token` prints its token)")
+        if not embedded:
+            tell("note", "Workers: " + "; ".join(f"{role} {placement}" for role, placement in placements.items()))
+        yield Workers(plan, placements, connection, tell, checkpoint)
 
 
-def _fit(plan: Plan, roles: Sequence[str], nodes: Sequence[Node]) -> dict[str, Placement]:
-    placements = place(plan.config, roles, nodes)
+def _fit(plan: Plan, roles: Sequence[str], nodes: Sequence[Node], grows: bool = False) -> dict[str, Placement]:
+    placements = place(plan.config, roles, nodes, grows)
     if learner := placements.get("learner"):
-        check_store(store_bytes(plan.config, plan.parameters, gpus=learner.gpus > 0), nodes)
+        check_store(store_bytes(plan.config, plan.published, gpus=learner.gpus > 0), nodes)
     return placements
-
-
-def _tell(workers: Workers, terminal: Terminal) -> None:
-    if workers.separate_because:
-        terminal.say(f"This model runs separate sequences, without shared prefixes: {workers.separate_because}.")

@@ -13,6 +13,8 @@ from rlsys.errors import InputError, RunError, printable
 from rlsys.preparation.commands import KINDS, add_commands, run_command
 from rlsys.signals import Stopped
 
+_SCALED = ("rollout", "reference", "reward")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -23,32 +25,36 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and ("overrides" not in arguments or any(item.startswith("-") for item in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
-        _dispatch(arguments, rest)
+        return _dispatch(arguments, rest) or 0
     except (InputError, RunError, OSError) as error:
         print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as stop:
         print(str(stop) or "Stopped.", file=sys.stderr)
         return 128 + (stop.number if isinstance(stop, Stopped) else signal.SIGINT)
-    return 0
 
 
-def _dispatch(arguments: argparse.Namespace, more_overrides: list[str]) -> None:
-    if arguments.command in KINDS:
+def _dispatch(arguments: argparse.Namespace, more_overrides: list[str]) -> int | None:
+    command, overrides = arguments.command, getattr(arguments, "overrides", []) + more_overrides
+    if command in ("submit", "scale"):
+        from rlsys.submission.commands import scale, submit
+
+        if command == "submit":
+            options = {name: getattr(arguments, name) for name in ("detach", "shared", "env")}
+            return submit(arguments.config, overrides, arguments.address, **options)
+        counts = {role: getattr(arguments, role) for role in _SCALED if getattr(arguments, role) is not None}
+        return scale(arguments.run_dir, counts, arguments.address)
+    if command in KINDS:
         run_command(arguments)
-        return
-    if arguments.command == "export":
-        rlsys.export(arguments.run_dir, arguments.destination, step=arguments.step)
-        return
-    config = rlsys.load_config(arguments.config, arguments.overrides + more_overrides)
-    if arguments.command == "train":
-        rlsys.train(config)
-    elif arguments.command == "check":
-        rlsys.check(config)
-    else:
+    elif command == "export":
+        rlsys.export(arguments.run_dir, arguments.destination, step=arguments.step, merge=arguments.merge)
+    elif command == "eval":
         with redirect_stdout(sys.stderr):
-            metrics = rlsys.evaluate(config, step=arguments.step)
+            metrics = rlsys.evaluate(rlsys.load_config(arguments.config, overrides), step=arguments.step)
         print(json.dumps(metrics))
+    else:
+        (rlsys.train if command == "train" else rlsys.check)(rlsys.load_config(arguments.config, overrides))
+    return None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         "train": "train, or resume the run in run.dir",
         "check": "validate config, data and rewards, and print the plan, without starting Ray",
         "eval": "score data.eval, and print the metrics as JSON",
+        "submit": "train on a Ray cluster, through its job service",
     }.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.add_argument("config", metavar="CONFIG", help="a YAML file, or a shipped recipe such as quickstart")
@@ -66,10 +73,25 @@ def _parser() -> argparse.ArgumentParser:
     commands.choices["eval"].add_argument(
         "--step", type=int, help="the checkpoint in run.dir (default: the newest, if any); 0 is model.path itself"
     )
+    submit = commands.choices["submit"]
+    submit.add_argument("--address", required=True, metavar="URL", help="the dashboard's, as http://127.0.0.1:8265")
+    submit.add_argument("--detach", action="store_true", help="print the job's id, and do not follow its log")
+    for option, name, purpose in (
+        ("--shared", "FOLDER", "the nodes have this folder, so nothing in it is shipped"),
+        ("--env", "NAME", "hand this environment variable to the job"),
+    ):
+        submit.add_argument(option, metavar=name, action="append", default=[], help=purpose)
+    purpose = "change the numbers of workers of a running job"
+    scale = commands.add_parser("scale", help=purpose, description=purpose)
+    scale.add_argument("run_dir", metavar="RUN_DIR")
+    scale.add_argument("--address", metavar="URL", help="the dashboard's, if this machine does not see RUN_DIR")
+    for role in _SCALED:
+        scale.add_argument(f"--{role}", type=int, metavar="N")
     purpose = "write a checkpoint as a Hugging Face model folder"
     export = commands.add_parser("export", help=purpose, description=purpose)
     export.add_argument("run_dir", metavar="RUN_DIR")
     export.add_argument("destination", metavar="NEW_FOLDER")
     export.add_argument("--step", type=int, help="the checkpoint (default: the newest)")
+    export.add_argument("--merge", action="store_true", help="a LoRA run's whole model, in place of its adapter")
     add_commands(commands.add_parser)
     return parser

@@ -14,12 +14,16 @@ CODEC_FORMAT = 1
 CACHE_FORMAT = 1  # part of each cached file's name, so another format is a miss
 
 
+class Damaged(InputError):
+    """A stored file is missing, or is not what was written."""
+
+
 def read_versioned(file: Path, newest: int, key: str = "run.dir") -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())
         version = content["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{key}: {file} is missing or damaged ({type(error).__name__}: {error})") from None
+        raise Damaged(f"{key}: {file} is missing or damaged ({type(error).__name__}: {error})") from None
     if version not in range(1, newest + 1):
         raise InputError(f"{key}: {file} has format {version}, and this rlsys reads up to {newest}; upgrade rlsys")
     return content

@@ -1,10 +1,11 @@
 """Users' functions, named in the config as `file.py:function` or `module:function`."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,6 +40,28 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
     if not callable(function):
         raise InputError(f"{key}: {source} has no function {name!r}")
     return function
+
+
+def local_imports(start: Path, names: Iterable[str] | None = None) -> list[Path]:
+    """A Python file, or the modules of a folder that have these `names`; and all there that they import in turn."""
+    folder = start.parent if names is None else start
+    waiting, found = [start] if names is None else [file for name in names for file in _module_files(folder, name)], []
+    while waiting:
+        if (file := waiting.pop()) not in found:
+            found.append(file)
+            try:
+                nodes = list(ast.walk(ast.parse(file.read_bytes())))
+            except SyntaxError as error:
+                raise InputError(f"{file}, line {error.lineno}: {error.msg}") from None
+            modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+            modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+            for name in {module.partition(".")[0] for module in modules} - {"rlsys"}:
+                waiting += _module_files(folder, name)
+    return found
+
+
+def _module_files(folder: Path, name: str) -> list[Path]:
+    return [*folder.glob(f"{name}.py"), *(folder / name).rglob("*.py")]
 
 
 def _import_file(file: Path) -> ModuleType:

@@ -22,7 +22,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
 def pictures_of(value: Any, folder: Path) -> list[Picture]:
     """From a column's value: none, one or a list. A relative path starts at `folder`."""
-    sources = [_source(item, folder) for item in (value if isinstance(value, list) else [value]) if item is not None]
+    sources = [source_of(item, folder) for item in (value if isinstance(value, list) else [value]) if item is not None]
     return [Picture(content_key(_bytes(source)), source) for source in sources]
 
 
@@ -49,7 +49,7 @@ def open_picture(picture: Picture) -> Image.Image:
         raise ValueError(f"cannot read {name}: {error}") from None
 
 
-def _source(item: Any, folder: Path) -> Path | bytes:
+def source_of(item: Any, folder: Path) -> Path | bytes:
     if isinstance(item, dict):  # as `datasets` stores an image
         if isinstance(item.get("bytes"), str):
             return _from_base64(item["bytes"])

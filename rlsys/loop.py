@@ -5,11 +5,11 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+from rlsys.cluster.calls import cancel
 from rlsys.cluster.collection import Collector
 from rlsys.cluster.evaluation import Evaluator
 from rlsys.cluster.generation import demonstrate
 from rlsys.cluster.learners import Learners
-from rlsys.cluster.pool import cancel
 from rlsys.cluster.workers import Workers
 from rlsys.outcomes import Batch
 from rlsys.plan import Plan
@@ -28,8 +28,8 @@ class Loop:
     def __init__(self, plan: Plan, workers: Workers, folder: RunFolder, terminal: Terminal) -> None:
         self._plan, self._folder, self._terminal = plan, folder, terminal
         self._run, self._schedule = plan.config.run, plan.config.schedule
-        self._collector, self._learners = Collector(plan, workers), Learners(workers)
-        self._evaluator = Evaluator(plan, workers)
+        self._collector, self._learners = Collector(plan, workers), Learners(workers.ranks)
+        self._evaluator, self._monitor = Evaluator(plan, workers), workers.monitor
         self._in_flight: dict[int, asyncio.Task[Batch]] = {}
 
     async def run(self, resumed: Checkpoint | None, should_stop: Callable[[], bool]) -> int:
@@ -103,6 +103,7 @@ class Loop:
     def _log(self, step: int, metrics: dict[str, Any], seconds: dict[str, float]) -> None:
         row = {"step": step} | metrics | {f"time/{phase}": seconds[phase] for phase in sorted(seconds)}
         self._folder.logs.append(METRICS, [row])
+        self._monitor.step(row)
         self._terminal.step(row, brief=not self._due(step, self._run.print_every))
 
     def _log_samples(self, log: str, rows: Any) -> None:

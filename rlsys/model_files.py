@@ -25,6 +25,11 @@ def locate_model(path: str, key: str = "model.path") -> Path:
     return folder
 
 
+def is_at_hand(path: str) -> bool:
+    """Whether `locate_model` would need no download."""
+    return Path(path).is_dir() or _cached(path, "model.path") is not None
+
+
 def parameter_counts(folder: Path) -> Counter[str]:
     """By the type in which they are stored, such as BF16 or F32."""
     counts: Counter[str] = Counter()
@@ -50,7 +55,7 @@ def model_fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _from_hub(name: str, key: str) -> Path:
+def _cached(name: str, key: str) -> Path | None:
     try:
         cached = Path(snapshot_download(name, allow_patterns=_WANTED + _EXTRA_WEIGHTS, local_files_only=True))
         # Another program may have fetched the weights alone.
@@ -60,7 +65,13 @@ def _from_hub(name: str, key: str) -> Path:
     except HFValidationError:
         raise InputError(f"{key}: no folder {name}") from None
     except LocalEntryNotFoundError:
-        pass  # not cached: download it
+        pass
+    return None
+
+
+def _from_hub(name: str, key: str) -> Path:
+    if cached := _cached(name, key):
+        return cached
     try:
         return Path(snapshot_download(name, allow_patterns=_WANTED + _EXTRA_WEIGHTS))
     except Exception as error:
@@ -80,6 +91,8 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _missing(folder: Path) -> str | None:
     for file in [folder / "config.json", *_weight_files(folder)]:
+        if not file.is_file() and (folder / "adapter_config.json").exists():
+            return f"{file.name}: it is an adapter, which `rlsys export --merge` or peft makes into a model"
         if not file.is_file():
             return file.name + (" (pickled weights are not read)" if any(folder.glob("*.bin")) else "")
     return None

@@ -2,7 +2,9 @@
 
 import os
 import random
+import sys
 import time
+from pathlib import Path
 
 
 def echo(completions, answer):
@@ -27,6 +29,23 @@ def faulty(completions, id, fault):
             os._exit(1)
         raise KeyError("no such thing")
     return [0.0] * len(completions)
+
+
+def stuck_once(completions, folder, calls):
+    """The first call ends only when all the others have, which other workers must then have taken."""
+    try:
+        Path(folder, "first").touch(exist_ok=False)
+    except FileExistsError:
+        Path(folder, str(time.time_ns())).touch()
+    else:
+        while len(os.listdir(folder)) < calls:  # noqa: PTH208
+            time.sleep(0.01)
+    return [1.0] * len(completions)
+
+
+def hungry(logprobs, old_logprobs, advantages):
+    """A surrogate that asks a learner, but not the dry run, for a petabyte."""
+    return advantages * logprobs + logprobs.new_empty(0 if "pytest" in sys.modules else 1 << 48).sum()
 
 
 def ranks(rewards, scale):

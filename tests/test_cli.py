@@ -10,7 +10,7 @@ import ray
 import torch
 
 from rlsys.cli import main
-from rlsys.config import to_yaml
+from rlsys.config.loading import to_yaml
 from rlsys.reporting.terminal import Terminal
 from rlsys.trajectory import Prompt
 

@@ -4,6 +4,8 @@ Each imports its worker when it starts, so that a process loads only the librari
 """
 
 import os
+import socket
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -47,50 +49,116 @@ def _one_by_one(refs: Sequence[ray.ObjectRef]) -> Iterator[Any]:
     return (ray.get(ref) for ref in refs)
 
 
-class RolloutActor:
-    def start(self, config: Config, checkpoint: Path | None, search_path: list[str]) -> str | None:
-        """Returns why the model runs separate sequences, if it does."""
+@dataclass(frozen=True)
+class Surroundings:
+    search_path: list[str]  # so that a `module:function` which the driver could import is found here too
+    environment: dict[str, str]
+    marker: Path | None
+
+
+@dataclass(frozen=True)
+class Site:
+    node: str
+    cards: str  # as in CUDA_VISIBLE_DEVICES
+
+
+@dataclass(frozen=True)
+class Started:
+    on_card: bool
+    notes: tuple[str, ...] = ()  # for the user
+    buckets: int = 0  # in a version of the weights
+
+
+class _Actor:
+    _worker: Any
+
+    def __init__(self, name: str) -> None:
+        self._name, self._resting = name, False
+
+    def __repr__(self) -> str:
+        """Ray shows this in the dashboard, and before each line that the actor prints."""
+        return self._name
+
+    def enter(self, surroundings: Surroundings) -> Site:
+        if (marker := surroundings.marker) and not marker.exists():
+            raise InputError(
+                f"run.dir: {self._name}, on {socket.gethostname()}, does not see the driver's {marker.parent}; "
+                "put the run folder on storage that all nodes share"
+            )
+        search_also(*surroundings.search_path)
+        os.environ.update(surroundings.environment)
+        return Site(ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+
+    def use_threads(self, threads: int) -> None:
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(threads)
+
+    def rest(self) -> None:
+        """Leaves its card's memory to another role, until its next work."""
+        if not self._resting:
+            self._worker.rest()
+            self._resting = True
+
+    def _awake(self) -> Any:
+        if self._resting:
+            self._worker.wake()
+            self._resting = False
+        return self._worker
+
+
+def _started(*notes: str, policy: Any = None, buckets: int = 0) -> Started:
+    torch = sys.modules.get("torch")
+    if policy is not None and policy.separate_because:
+        notes += (f"This model runs separate sequences, without shared prefixes: {policy.separate_because}.",)
+    return Started(torch is None or torch.cuda.is_available(), notes, buckets)
+
+
+class RolloutActor(_Actor):
+    def start(self, config: Config, checkpoint: Path | None, share: float, in_turns: bool) -> Started:
         from rlsys.learner.storage import policy_buckets
+        from rlsys.rollout.engines import Card
         from rlsys.rollout.worker import RolloutWorker
 
-        search_also(*search_path)
-        self._worker = RolloutWorker(config)
+        worker = self._worker = RolloutWorker(config, Card(share, in_turns))
         if checkpoint is not None:
-            self._worker.load(0, policy_buckets(checkpoint))
-        self._loaded: int | None = None
-        return self._worker.policy.separate_because
+            worker.load(0, policy_buckets(checkpoint))
+        self._loaded: str | None = None
+        return _started(f"The rollout engine is {worker.description}.", policy=getattr(worker.engine, "policy", None))
 
     def generate(self, requests: list[Request], weights: Published | None, evaluation: bool) -> tuple[Any, ...]:
         """Returns a summary of all groups, and then for each two objects of their own: the group, and its pixels."""
-        if weights is not None and weights.version != self._loaded:
-            self._worker.load(weights.version, _one_by_one(weights.buckets))
-            self._loaded = weights.version
-        groups = self._worker.generate(requests, evaluation=evaluation)
+        worker = self._awake()
+        # Not by number: after a setback a version is made again, on a GPU with other rounding.
+        if weights is not None and weights.buckets[0].hex() != self._loaded:
+            self._loaded = None
+            worker.load(weights.version, _one_by_one(weights.buckets))
+            self._loaded = weights.buckets[0].hex()
+        groups = worker.generate(requests, evaluation=evaluation)
         objects = (part for group in groups for part in (replace(group, pixels=None), group.pixels))
         return [(completions_of(group), group.diagnostics) for group in groups], *objects
 
 
-class ReferenceActor:
-    def start(self, config: Config) -> None:
+class ReferenceActor(_Actor):
+    def start(self, config: Config) -> Started:
         from rlsys.reference import ReferenceWorker
 
         self._worker = ReferenceWorker(config)
+        return _started()
 
-    def frozen_heads(self) -> dict[str, dict[str, Any]]:
-        return self._worker.frozen_heads()
+    def frozen_heads(self) -> tuple[None, dict[str, dict[str, Any]]]:
+        return None, self._awake().frozen_heads()
 
     def score(self, *groups: Group) -> tuple[Any, ...]:
         """Returns nothing for the driver, and then each group's scores as an object of its own."""
-        return None, *self._worker.score(groups)
+        return None, *self._awake().score(groups)
 
 
-class RewardActor:
-    def start(self, config: Config, search_path: list[str], background: np.ndarray | None) -> None:
+class RewardActor(_Actor):
+    def start(self, config: Config, background: np.ndarray | None) -> Started:
         from rlsys.rewards.worker import RewardWorker
 
-        # A `module:function` that the driver could import must be found here too.
-        search_also(*search_path)
         self._worker = RewardWorker(config, background)
+        return _started()
 
     def score(self, index: int, prompt: Prompt, group: Group, pixels: Pixels | None, seed: int) -> list[float | None]:
         return self._worker.score(index, prompt, replace(group, pixels=pixels), seed)
@@ -98,48 +166,53 @@ class RewardActor:
     def measure(self, prompt: Prompt, pixels: Pixels) -> dict[str, float]:
         return self._worker.measure(prompt, pixels)
 
+    def rest(self) -> None:
+        """A reward's model is small, and stays."""
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
 
-class LearnerActor:
-    def start(self, config: Config, rendezvous: str, rank: int, search_path: list[str]) -> tuple[int, str | None]:
-        """Returns the number of buckets in a version of the weights, and why the model runs separate sequences."""
+
+class LearnerActor(_Actor):
+    def start(self, config: Config, rendezvous: str, rank: int) -> Started:
         import torch
 
-        if not Path(config.run.dir).is_dir():
-            raise InputError(f"run.dir: the node of learner {rank} does not see {config.run.dir}; use shared storage")
         # DeepSpeed looks at the machine, and would pick a card that this rank was not given.
         os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
         from rlsys.learner.engine import Rendezvous
         from rlsys.learner.worker import LearnerWorker
 
-        search_also(*search_path)
         self._config = config
         self._worker = LearnerWorker(config, Rendezvous(rendezvous, rank, config.cluster.learner.workers))
-        return len(self._worker.buckets), self._worker.policy.separate_because
+        return _started(policy=self._worker.policy, buckets=len(self._worker.buckets))
 
     def set_reference_heads(self, heads: dict[str, dict[str, Any]]) -> None:
-        self._worker.module.set_reference_heads(heads)
+        self._awake().module.set_reference_heads(heads)
 
     def train(self, groups: list[ray.ObjectRef], rewards: Any, references: list[ray.ObjectRef] | None) -> Any:
-        return self._worker.train(ray.get(groups), rewards, None if references is None else _Fetched(references))
+        return self._awake().train(ray.get(groups), rewards, None if references is None else _Fetched(references))
 
     def loss(self, groups: list[ray.ObjectRef]) -> float:
-        return self._worker.loss(ray.get(groups))
+        return self._awake().loss(ray.get(groups))
 
     def weights(self, index: int) -> tuple[None, Any]:
-        return None, self._worker.weights(index)
+        return None, self._awake().weights(index)
 
     def save(self, folder: Path, versions: Sequence[Published]) -> dict[str, int]:
-        return self._worker.save(folder, {old.version: _one_by_one(old.buckets) for old in versions})
+        return self._awake().save(folder, {old.version: _one_by_one(old.buckets) for old in versions})
 
     def restore(self, folder: Path, counters: Mapping[str, int]) -> None:
-        self._worker.restore(folder, counters)
+        self._awake().restore(folder, counters)
 
-    def stored_weights(self, folder: Path, version: int) -> Iterator[Any]:
-        from rlsys.learner.storage import read_version
+    def stored_weights(self, file: Path | None) -> tuple[None, Any]:
+        from rlsys.learner.storage import read_bucket
 
-        yield from read_version(folder, version)
+        return None, file and read_bucket(file)
 
-    def export(self, checkpoint: Path, destination: Path) -> None:
+    def export(self, checkpoint: Path, destination: Path | None) -> None:
         from rlsys.learner.storage import export_model
 
-        export_model(self._config, checkpoint, destination)
+        if destination:
+            export_model(self._config, checkpoint, destination)
+
+
+ACTORS = {"rollout": RolloutActor, "reference": ReferenceActor, "reward": RewardActor, "learner": LearnerActor}

@@ -1,14 +1,13 @@
 """From prompts to a batch: rollout, then rewards and reference side by side."""
 
-import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlsys.cluster.actors import Published
+from rlsys.cluster.calls import together
 from rlsys.cluster.generation import demonstrate, generate, work_units
-from rlsys.cluster.pool import together
 from rlsys.cluster.scoring import Generated, Scorer
 from rlsys.cluster.workers import Workers
 from rlsys.data.order import PromptOrder
@@ -37,11 +36,8 @@ class Collector:
 
     async def collect(self, batch: int, weights: Published) -> Batch:
         config, job = self._config, _Job(weights)
-        units = work_units(config, config.data.prompts_per_step, evaluation=False)
-        # Roles that take turns each use every core, so the reference then waits for the last rollout.
-        sharing = not config.sync.offset and config.cluster.reference.cpus == "auto"
-        turn = asyncio.Barrier(len(units) if sharing else 1)
-        parts = await together(*(self._unit(job, batch, slots, turn) for slots in units))
+        units = work_units(config, self._pools["rollout"], config.data.prompts_per_step, evaluation=False)
+        parts = await together(*(self._unit(job, batch, slots) for slots in units))
         groups = [group for scored, _ in parts for group in scored]
         references = [ref for _, refs in parts for ref in refs]
         return Batch(weights.version, groups, references or None, job.replaced, job.watch.seconds)
@@ -50,10 +46,10 @@ class Collector:
         """A batch of supervised training."""
         job, slots = _Job(None), range(self._config.data.prompts_per_step)
         groups = [demonstrate(self._config, prompt, batch) for prompt, _ in self._draw(batch, slots, 0)]
-        references = await self._refer(job, [group.ref for group in groups], asyncio.Barrier(1))
+        references = await self._refer(job, [group.ref for group in groups])
         return Batch(batch, groups, references or None, 0, job.watch.seconds)
 
-    async def _unit(self, job: _Job, batch: int, slots: range, turn: asyncio.Barrier) -> list[Any]:
+    async def _unit(self, job: _Job, batch: int, slots: range) -> list[Any]:
         """The scored groups of some slots, and their reference scores."""
         generated = dict(zip(slots, await self._generate(job, self._draw(batch, slots, 0)), strict=True))
         settled: dict[int, ScoredGroup] = {}
@@ -68,7 +64,7 @@ class Collector:
         waiting = [slot for slot in slots if slot not in settled]
         scored, references = await together(
             self._score(job, [generated[slot] for slot in waiting]),
-            self._refer(job, [generated[slot].ref for slot in slots], turn),
+            self._refer(job, [generated[slot].ref for slot in slots]),
         )
         settled |= zip(waiting, scored, strict=True)
         return [[settled[slot] for slot in slots], references]
@@ -82,16 +78,15 @@ class Collector:
         with job.watch.phase("rollout"):
             return await generate(self._pools["rollout"], seeded, job.weights, evaluation=False)
 
-    async def _refer(self, job: _Job, groups: list[Any], turn: asyncio.Barrier) -> list[Any]:
+    async def _refer(self, job: _Job, groups: list[Any]) -> list[Any]:
         if "reference" not in self._pools:
             return []
-        await turn.wait()
         # Where there are more reference workers than rollout workers, a unit is cut again to keep them all busy.
-        cluster, pool = self._config.cluster, self._pools["reference"]
-        size = math.ceil(len(groups) / math.ceil(cluster.reference.workers / cluster.rollout.workers))
+        pool, rollout = self._pools["reference"], self._pools.get("rollout")
+        size = math.ceil(len(groups) / math.ceil(pool.size / (rollout.size if rollout else 1)))
         pieces = [groups[start : start + size] for start in range(0, len(groups), size)]
         with job.watch.phase("reference"):
-            scored = await together(*(pool.produce("score", len(piece), *piece) for piece in pieces))
+            scored = await together(*(pool.produce("score", len(own), *own, what="scoring") for own in pieces))
         return [ref for _, refs in scored for ref in refs]
 
     async def _score(self, job: _Job, groups: Sequence[Generated]) -> list[ScoredGroup]:

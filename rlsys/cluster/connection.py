@@ -17,7 +17,9 @@ import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.utils import get_num_cpus
+from ray._private.worker import global_worker
 
+from rlsys.cluster.head import ENVIRONMENT
 from rlsys.cluster.placement import Node
 from rlsys.errors import InputError, RunError
 
@@ -30,6 +32,7 @@ _STORE_HEADROOM = 1.5
 @dataclass(frozen=True)
 class Connection:
     dashboard: str | None
+    grows: bool = False  # whether an autoscaler adds nodes
     worker_env: dict[str, str] = field(default_factory=dict)
 
 
@@ -50,11 +53,22 @@ def this_machine() -> Node:
     return Node(cores, torch.cuda.device_count(), _MOST_STORE_SHARE * psutil.virtual_memory().available)
 
 
+def cluster_nodes() -> list[Node]:
+    offers = (node["Resources"] for node in ray.nodes() if node["Alive"])
+    return [Node(own.get("CPU", 0), own.get("GPU", 0), own.get("object_store_memory", 0), own) for own in offers]
+
+
+def _has_autoscaler() -> bool:
+    """Ray's autoscaler needs each node's type, so KubeRay and the cluster launcher name it."""
+    nodes = global_worker.gcs_client.get_all_node_info()  # type: ignore[attr-defined]
+    return any(node.node_type_name for node in nodes.values())
+
+
 @contextmanager
 def connect(address: str | None, store_bytes: int = 0) -> Iterator[Connection]:
     """A connection that this process already has is used as it is. An embedded store gets `store_bytes` or more."""
     if ray.is_initialized():
-        yield _open[-1] if _open else Connection(None)
+        yield _open[-1] if _open else Connection(None, _has_autoscaler())
         return
     with ExitStack() as stack:
         # Under `uv run`, Ray would upload the current folder and restart every worker through uv.
@@ -65,9 +79,9 @@ def connect(address: str | None, store_bytes: int = 0) -> Iterator[Connection]:
             _join(address)
             loopback = "lo" if sys.platform == "linux" else "lo0"
             env = {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-            _open.append(Connection(dashboard, env))
+            _open.append(Connection(dashboard, False, env))
         else:
-            _open.append(Connection(_join(address or os.environ["RAY_ADDRESS"])))
+            _open.append(Connection(_join(address or os.environ["RAY_ADDRESS"]), _has_autoscaler()))
         stack.callback(_open.pop)
         stack.callback(ray.shutdown)
         yield _open[-1]
@@ -89,14 +103,7 @@ def _join(address: str) -> str | None:
 
 @contextmanager
 def _embedded(store_bytes: int) -> Iterator[tuple[str, str | None]]:
-    env = os.environ | {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps every listener on loopback
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_enable_worker_prestart": "0",  # our actors have an environment of their own, so these would go unused
-        "RAY_prestart_worker_first_driver": "0",
-    }
-    machine = this_machine()
+    env, machine = os.environ | ENVIRONMENT, this_machine()
     wanted = int(min(_STORE_HEADROOM * store_bytes, machine.store_bytes))
     by_default = _STORE_SHARE * psutil.virtual_memory().available
     options = {"num_cpus": int(machine.cpus), "object_store_memory": wanted if wanted > by_default else None}

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from rlsys.cluster.actors import Published
+from rlsys.cluster.calls import result, together
 from rlsys.cluster.generation import generate, work_units
-from rlsys.cluster.pool import result, together
 from rlsys.cluster.scoring import Generated, Scorer
 from rlsys.cluster.workers import Workers
 from rlsys.data.scenes import with_shuffled_actions
@@ -46,7 +46,7 @@ class Evaluator:
             "background": lambda _: background,
         }
         results: dict[str, list[ScoredGroup]] = {name: [] for name in stills}
-        for rows in work_units(self._config, len(groups), evaluation=True):
+        for rows in self._units(len(groups)):
             for name, still in stills.items():
                 made = [self._frozen(groups[row], row, still) for row in rows]
                 results[name] += await self._scorer.score(made, measure=True)
@@ -62,8 +62,11 @@ class Evaluator:
             seeded = [(prompts[row], self._seed(row)) for row in rows]
             return await score(rows, await generate(self._pools["rollout"], seeded, weights, evaluation=True))
 
-        parts = await together(*map(unit, work_units(self._config, len(prompts), evaluation=True)))
+        parts = await together(*map(unit, self._units(len(prompts))))
         return [group for part in parts for group in part]
+
+    def _units(self, prompts: int) -> list[range]:
+        return work_units(self._config, self._pools["rollout"], prompts, evaluation=True)
 
     def _frozen(self, group: ScoredGroup, row: int, still: Callable[..., np.ndarray]) -> Generated:
         assert group.prompt.clip

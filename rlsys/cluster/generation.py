@@ -11,19 +11,20 @@ from rlsys.cluster.scoring import Generated
 from rlsys.config import Config
 from rlsys.data.dataset import demonstration
 from rlsys.outcomes import ScoredGroup, completions_of
-from rlsys.trajectory import Prompt, Request
+from rlsys.trajectory import Prompt
 
 
-def work_units(config: Config, prompts: int, *, evaluation: bool) -> list[range]:
-    size = unit_size(config, prompts, config.sequences(evaluation=evaluation))
+def work_units(config: Config, pool: Pool, prompts: int, *, evaluation: bool) -> list[range]:
+    size = unit_size(config, pool.size, prompts, config.sequences(evaluation=evaluation))
     return [range(start, min(start + size, prompts)) for start in range(0, prompts, size)]
 
 
 async def generate(
     pool: Pool, seeded: Sequence[tuple[Prompt, int]], weights: Published | None, *, evaluation: bool
 ) -> list[Generated]:
-    requests = [Request(prompt.id, prompt.tokens, seed, prompt.scene, prompt.pictures) for prompt, seed in seeded]
-    summaries, refs = await pool.produce("generate", 2 * len(requests), requests, weights, evaluation)
+    requests = [prompt.request(seed) for prompt, seed in seeded]
+    what = f"the rollout of prompt {requests[0].prompt_id!r}" + " and others" * (len(requests) > 1)
+    summaries, refs = await pool.produce("generate", 2 * len(requests), requests, weights, evaluation, what=what)
     made = zip(seeded, refs[::2], refs[1::2], summaries, strict=True)
     return [Generated(*pair, group, pixels, *summary) for pair, group, pixels, summary in made]
 

@@ -12,7 +12,8 @@ import shutil
 import site
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,19 @@ import psutil
 import ray
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
+ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps every listener on loopback
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_worker_prestart": "0",  # our actors have an environment of their own, so these would go unused
+    "RAY_prestart_worker_first_driver": "0",
+}
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
     settings = json.loads(sys.argv[1])
-    if sys.platform == "linux":
-        # Orphans of Ray's processes then stay our descendants, so the sweep below finds them.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    home = _move_home()
-    try:
+    with contained():
         context: Any = ray.init(
             address="local",
             include_dashboard=True,
@@ -42,15 +46,26 @@ def main() -> None:
             addresses = {"address": context.address_info["gcs_address"], "dashboard": context.dashboard_url}
             print(json.dumps(addresses), file=pipe)
         sys.stdin.read()
+    os._exit(0)
+
+
+@contextmanager
+def contained() -> Iterator[None]:
+    """For starting Ray's processes, in a process that has ENVIRONMENT. None of them outlives it."""
+    if sys.platform == "linux":
+        # Orphans of Ray's processes then stay our descendants, so the sweep below finds them.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    home = _move_home()
+    try:
+        yield
     finally:
-        # Nothing in the cluster outlives the run, and Ray's orderly shutdown takes seconds.
+        # Ray's orderly shutdown takes seconds.
         while descendants := psutil.Process().children(recursive=True):
             for process in descendants:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             psutil.wait_procs(descendants, timeout=5)
         shutil.rmtree(home, ignore_errors=True)
-    os._exit(0)
 
 
 def _move_home() -> Path:

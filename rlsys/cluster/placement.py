@@ -1,17 +1,16 @@
 """What each actor asks of the cluster, and whether the cluster has it. Plain arithmetic, so a dry run can do it."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from rlsys.cluster.cards import deal, shards
 from rlsys.config import Config
 from rlsys.errors import InputError
 from rlsys.schedule import Schedule
 
 # `cpus: auto` reserves next to nothing, but enough to keep actors off a head node that offers no cores.
 _TOKEN_CPUS = 0.001
-# Over half a card, so that no two ranks land on one, which NCCL refuses.
-_SHARED_LEARNER_GPUS = 0.6
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,11 @@ class Node:
     cpus: float
     gpus: float = 0
     store_bytes: float = math.inf
+    resources: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def offer(self) -> dict[str, float]:
+        return {**self.resources, "CPU": self.cpus, "GPU": self.gpus}
 
 
 @dataclass(frozen=True)
@@ -27,33 +31,69 @@ class Placement:
 
     workers: int
     cpus: float
-    gpus: float
+    gpus: float  # that Ray gives it, for all its shards
     threads: int
+    resources: Mapping[str, float] = field(default_factory=dict)
+    shards: int = 1
+    guest: bool = False  # it takes turns on the learners' cards
+    share: float = 1.0  # of the memory of each of its cards, while it works
+    neighbours: int = 1  # this many ranks in a row are on one node, for the shards of a guest
+
+    @property
+    def demand(self) -> dict[str, float]:
+        return {name: n for name, n in {"CPU": self.cpus, "GPU": self.gpus, **self.resources}.items() if n}
+
+    @property
+    def on_cards(self) -> bool:
+        return self.guest or self.gpus > 0
+
+    def __str__(self) -> str:
+        cards = "in turns on the learners' GPUs" if self.guest else f"{self.gpus:g} GPUs"
+        return f"{self.workers} x ({self.threads} threads, {cards})"
 
 
-def unit_size(config: Config, prompts: int, sequences_each: int) -> int:
-    """Prompts in one work unit. It follows from the config alone, never from timing."""
-    even = math.ceil(prompts / config.cluster.rollout.workers)
-    return max(1, min(even, config.rollout.max_sequences // sequences_each))
+def unit_size(config: Config, workers: int, prompts: int, sequences_each: int) -> int:
+    """Prompts in one work unit. It follows from the config and the number of workers, never from timing."""
+    units = workers * config.rollout.units_per_worker if workers > 1 else 1
+    return max(1, min(math.ceil(prompts / units), config.rollout.max_sequences // sequences_each))
 
 
-def place(config: Config, roles: Sequence[str], nodes: Sequence[Node]) -> dict[str, Placement]:
-    """Raises InputError, with what was asked and what exists, where the roles do not fit."""
-    settings = {role: getattr(config.cluster, role) for role in roles}
-    gpus = _auto_gpus(config, roles, int(sum(node.gpus for node in nodes)))
+def place(config: Config, roles: Sequence[str], nodes: Sequence[Node], grows: bool = False) -> dict[str, Placement]:
+    """Raises InputError, with what was asked and what exists, where the roles do not fit and no nodes will come."""
+    settings, waits = {role: getattr(config.cluster, role) for role in roles}, _waits(config, grows)
+    gpus, guests = _auto_gpus(config, roles, nodes, waits)
     placements = {}
     for role, own in settings.items():
-        cpus = _TOKEN_CPUS if own.cpus == "auto" else own.cpus
-        threads = _auto_threads(config, role, roles, nodes) if own.cpus == "auto" else max(1, int(cpus))
-        placements[role] = Placement(own.workers, cpus, gpus.get(role, 0) if own.gpus == "auto" else own.gpus, threads)
-    for resource in ("gpus", "cpus"):
-        _check_fit(placements, resource, [getattr(node, resource) for node in nodes])
-    if spare := [role for role in roles if settings[role].cpus == "auto"]:
-        reserved = sum(placements[role].workers * placements[role].cpus for role in roles)
-        if reserved > sum(node.cpus for node in nodes):
+        cpus, parts = _TOKEN_CPUS if own.cpus == "auto" else own.cpus, shards(config, role)
+        each = gpus.get(role, 0) if own.gpus == "auto" else own.gpus
+        placements[role] = Placement(own.workers, cpus, each * parts, 1, own.resources, parts, share=each or 1)
+        if role in guests:
+            on_one_card = math.ceil(own.workers * parts / config.cluster.learner.workers)
+            placements[role] = replace(placements[role], resources={}, guest=True, share=1 / on_one_card)
+    if "rollout" in guests:
+        placements["learner"] = replace(placements["learner"], neighbours=shards(config, "rollout"))
+    if not waits:
+        _check_fit(placements, nodes)
+        if sum(own.workers * own.cpus for own in placements.values()) > sum(node.cpus for node in nodes):
             # The others have taken every core, and `auto` always fits.
-            placements |= {role: Placement(**vars(placements[role]) | {"cpus": 0}) for role in spare}
-    return placements
+            placements |= {role: replace(placements[role], cpus=0) for role in roles if settings[role].cpus == "auto"}
+    return _with_threads(config, placements, nodes)
+
+
+def rescale(
+    config: Config, placements: Mapping[str, Placement], counts: Mapping[str, int], nodes: Sequence[Node], grows: bool
+) -> dict[str, Placement]:
+    """Other numbers of workers, each with the resources that it had."""
+    scaled = dict(placements)
+    for role, count in counts.items():
+        if role not in placements or role == "learner":
+            raise InputError(f"this job has no {role} workers to scale")
+        own = scaled[role] = replace(placements[role], workers=count)
+        if own.guest and count > (room := round(placements["learner"].workers / own.shards / own.share)):
+            raise InputError(f"the learners' cards have room for {room} {role} workers, not {count}")
+    if not _waits(config, grows) and any(count > placements[role].workers for role, count in counts.items()):
+        _check_fit(scaled, nodes)
+    return _with_threads(config, scaled, nodes)
 
 
 def store_bytes(config: Config, parameters: int, *, gpus: bool) -> int:
@@ -77,51 +117,73 @@ def _runs_a_model(config: Config, role: str) -> bool:
     return role != "reward" or config.uses_lpips
 
 
-def _auto_gpus(config: Config, roles: Sequence[str], cards: int) -> dict[str, float]:
-    """A card for each worker where there are enough. Otherwise they share, with at most one rank on a card."""
+def _waits(config: Config, grows: bool) -> bool:
+    return grows if config.cluster.wait_for_nodes == "auto" else bool(config.cluster.wait_for_nodes)
+
+
+def _fitting(nodes: Sequence[Node], demand: Mapping[str, float]) -> list[Node]:
+    return [node for node in nodes if all(node.offer.get(name, 0) >= amount for name, amount in demand.items())]
+
+
+def _auto_gpus(
+    config: Config, roles: Sequence[str], nodes: Sequence[Node], waits: bool
+) -> tuple[dict[str, float], list[str]]:
+    """It counts the cards that are there. Only `colocate: true` says that more should come."""
     settings = {role: getattr(config.cluster, role) for role in roles}
-    counts = {role: own.workers for role, own in settings.items() if own.gpus == "auto" and _runs_a_model(config, role)}
-    free = cards - sum(own.workers * own.gpus for own in settings.values() if own.gpus != "auto")
-    if not cards or not counts or free < 0:  # with less than none free, the check of the fit has the message
-        return {}
-    whole, ranks = math.floor(free), counts.get("learner", 0)
-    if whole >= sum(counts.values()):
-        return dict.fromkeys(counts, 1)
-    if ranks > max(whole, 1):
-        raise InputError(f"cluster.learner.workers: {ranks} ranks need a GPU each, and the cluster has {whole} free")
-    if whole:
-        room = 1 - _SHARED_LEARNER_GPUS if ranks else 1
-        share = room / math.ceil((sum(counts.values()) - ranks) / whole)
+    counts = {role: own.workers * shards(config, role) for role, own in settings.items()}
+    auto = [role for role, own in settings.items() if own.gpus == "auto" and _runs_a_model(config, role)]
+    free = sum(node.gpus for node in nodes)
+    if waits and config.cluster.colocate is True:
+        free = sum(counts.values())
     else:
-        share = free / sum(counts.values())
-    share = math.floor(1000 * share + 1e-9) / 1000
-    if not share:
-        role = next(iter(counts))
-        raise InputError(f"cluster.{role}.gpus: other roles take all {cards} GPUs; leave it a share, or set 0 for CPUs")
-    return dict.fromkeys(counts, share) | ({"learner": _SHARED_LEARNER_GPUS} if whole and ranks else {})
+        auto = [role for role in auto if any(node.gpus for node in _fitting(nodes, settings[role].resources))]
+    free -= sum(counts[role] * own.gpus for role, own in settings.items() if own.gpus != "auto")
+    if waits and free <= 0 and auto:
+        free = sum(counts[role] for role in auto)
+    if not auto or free < 0:  # with less than none free, the check of the fit has the message
+        return {}, []
+    return deal(config, {role: counts[role] for role in auto}, free, training="learner" in roles)
 
 
-def _auto_threads(config: Config, role: str, roles: Sequence[str], nodes: Sequence[Node]) -> int:
+def _with_threads(config: Config, placements: Mapping[str, Placement], nodes: Sequence[Node]) -> dict[str, Placement]:
     """Roles that take turns each get every core. More threads than cores at once is several times slower."""
-    if not _runs_a_model(config, role):
-        return 1
-    at_once = [other for other in roles if _runs_a_model(config, other)] if config.sync.offset else [role]
-    cores = [node.cpus for node in nodes if node.cpus] or [1]
-    return max(1, int(min(*cores, sum(cores) // sum(getattr(config.cluster, other).workers for other in at_once))))
+
+    def threads(role: str) -> int:
+        if (cpus := getattr(config.cluster, role).cpus) != "auto":
+            return max(1, int(cpus))
+        if not _runs_a_model(config, role):
+            return 1
+        at_once = [other for other in placements if _runs_a_model(config, other)] if config.sync.offset else [role]
+        cores = [node.cpus for node in _fitting(nodes, placements[role].resources) if node.cpus] or [1]
+        processes = sum(placements[other].workers * placements[other].shards for other in at_once)
+        return max(1, int(min(*cores, sum(cores) // processes)))
+
+    return {role: replace(own, threads=threads(role)) for role, own in placements.items()}
 
 
-def _check_fit(placements: dict[str, Placement], resource: str, offered: list[float]) -> None:
-    asked = {role: (own.workers, getattr(own, resource)) for role, own in placements.items()}
-    asked = {role: pair for role, pair in asked.items() if pair[1] > _TOKEN_CPUS}
+def _check_fit(placements: Mapping[str, Placement], nodes: Sequence[Node]) -> None:
+    for name in dict.fromkeys(("GPU", "CPU", *(name for own in placements.values() for name in own.resources))):
+        least = _TOKEN_CPUS if name == "CPU" else 0
+        asked = {role: (own.workers, own.demand.get(name, 0)) for role, own in placements.items()}
+        asked = {role: pair for role, pair in asked.items() if pair[1] > least}
+        _check_resource(name, asked, [node.offer.get(name, 0) for node in nodes])
+    for role, own in placements.items():
+        if own.resources and not _fitting(nodes, own.demand):
+            raise InputError(f"cluster.{role}.resources: no node has all of {own.demand}")
+
+
+def _check_resource(name: str, asked: Mapping[str, tuple[int, float]], offered: list[float]) -> None:
+    key, unit = (f"{name.lower()}s", f"{name}s") if name in ("CPU", "GPU") else (f"resources.{name}", name)
     free = list(offered)
     for role, (workers, amount) in sorted(asked.items(), key=lambda item: -item[1][1]):
         for _ in range(workers):
             fitting = [index for index, left in enumerate(free) if left >= amount - 1e-9]
             if not fitting:
-                wanted = ", ".join(f"{name} {count} x {each:g}" for name, (count, each) in asked.items())
+                wanted = ", ".join(f"{role} {count} x {each:g}" for role, (count, each) in asked.items())
                 total = sum(count * each for count, each in asked.values())
                 raise InputError(
-                    f"cluster.{role}.{resource}: the job asks for {total:g} {resource[:-1].upper()}s ({wanted}), and "
-                    f"the cluster has {sum(offered):g} (at most {max(offered, default=0):g} on a node)"
+                    f"cluster.{role}.{key}: the job asks for {total:g} {unit} ({wanted}), and the cluster has "
+                    f"{sum(offered):g} (at most {max(offered, default=0):g} on a node). If more nodes will come, set "
+                    "cluster.wait_for_nodes=true"
                 )
             free[min(fitting, key=free.__getitem__)] -= amount

@@ -1,86 +1,180 @@
-"""Calling actors: errors as users should see them, and work going to whichever worker is free."""
+"""The workers of one role. Work goes to whichever is free, and one that is lost is replaced."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
-from safetensors import SafetensorError
 
+from rlsys.cluster.calls import Hung, WorkerLost, cancel, result, together, within
+from rlsys.cluster.launching import Launcher, Worker
 from rlsys.errors import InputError, RunError
 
-T = TypeVar("T")
+
+@dataclass(frozen=True)
+class Limit:
+    """The clock runs in the driver, because a call that never returns may never let go of its process either."""
+
+    seconds: float
+    key: str  # of the config
 
 
-async def result(ref: Awaitable[Any], role: str) -> Any:
-    """The value of a call to an actor. An error that is ours loses Ray's wrapping; a bug keeps its traceback."""
-    try:
-        return await ref
-    except RayTaskError as error:
-        if isinstance(error.cause, InputError | RunError):
-            raise error.cause from None
-        if isinstance(error.cause, OSError | SafetensorError):
-            raise RunError(f"a {role} worker could not read or write a file: {error.cause}") from None
-        raise
-    except RayError as error:
-        what = "died" if isinstance(error, RayActorError) else "failed"
-        raise RunError(
-            f"a {role} worker {what}. The same command resumes from the last checkpoint. Ray says:\n{error}"
-        ) from None
+@dataclass
+class _Work:
+    method: str
+    arguments: tuple[Any, ...]
+    objects: int
+    what: str
+    limit: Limit
+    outcome: asyncio.Future[Any] = field(default_factory=asyncio.Future)
+    hung: bool = False
 
 
 class Pool:
-    """The workers of one role."""
+    """Each place in it is a task that starts a worker, feeds it from the queue, and starts another if it is lost."""
 
-    def __init__(self, role: str, actors: Sequence[Any]) -> None:
-        self.role, self.actors = role, list(actors)
-        self._idle: asyncio.Queue[Any] = asyncio.Queue()
-        for actor in actors:
-            self._idle.put_nowait(actor)
+    def __init__(
+        self,
+        role: str,
+        launcher: Launcher,
+        create: Callable[[int], Worker],
+        arguments: tuple[Any, ...],
+        limit: Limit,
+    ) -> None:
+        """`arguments` are those of the actor's `start`."""
+        self.role, self.size = role, 0
+        self.ready: dict[int, Worker] = {}
+        self._launcher, self._create, self._arguments, self._limit = launcher, create, arguments, limit
+        self._places: dict[int, asyncio.Task[None]] = {}
+        self._queue: deque[_Work] = deque()
+        self._changed = asyncio.Event()
+        self._failure: Exception | None = None
+        self._running = False
 
-    @asynccontextmanager
-    async def worker(self) -> AsyncIterator[Any]:
-        """Lends the next free actor, first come first served."""
-        actor = await self._idle.get()
-        try:
-            yield actor
-        finally:
-            self._idle.put_nowait(actor)
+    async def started(self) -> None:
+        """Waits until it has had all its workers once."""
+        await self._until(lambda: self._running or self._failure or len(self.ready) >= self.size)
+        if self._failure:
+            raise self._failure
+        self._running = True
 
-    async def produce(self, method: str, objects: int, *args: Any) -> tuple[Any, list[ray.ObjectRef]]:
+    def resize(self, size: int) -> None:
+        """New workers join when they are ready, and those that go finish their work first."""
+        self.size = size
+        for index in range(size):
+            if index not in self._places or self._places[index].done():
+                self._places[index] = asyncio.create_task(self._fill(index))
+        for index in [index for index in self._places if index >= size and index not in self.ready]:
+            self._places.pop(index).cancel()
+        self._announce()
+
+    async def stop(self) -> None:
+        await cancel(*self._places.values())
+
+    async def call(self, method: str, *arguments: Any, what: str, limit: Limit | None = None) -> Any:
+        """`what` names the work in messages."""
+        return (await self._submit(_Work(method, arguments, 0, what, limit or self._limit)))[0]
+
+    async def produce(self, method: str, objects: int, *arguments: Any, what: str) -> tuple[Any, list[ray.ObjectRef]]:
         """Calls a method that returns a summary and then `objects` values. Only the summary comes to the driver."""
-        async with self.worker() as actor:
-            summary, *refs = getattr(actor, method).options(num_returns=1 + objects).remote(*args)
-            return await result(summary, self.role), refs
+        return await self._submit(_Work(method, arguments, objects, what, self._limit))
 
-    async def on_all(self, method: str, *args: Any) -> list[Any]:
-        return await together(*(result(getattr(actor, method).remote(*args), self.role) for actor in self.actors))
+    async def on_all(self, method: str, *arguments: Any) -> None:
+        """For what a replacement has no need of. A worker that is lost here is found out by its next work."""
 
+        async def call(worker: Worker) -> None:
+            try:
+                await _run(worker, _Work(method, arguments, 0, method, self._limit))
+            except WorkerLost:
+                worker.kill()
 
-async def together(*calls: Awaitable[Any]) -> list[Any]:
-    """Like `asyncio.gather`, but the first error ends the other calls too."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await cancel(*tasks)
+        await together(*map(call, self.ready.values()))
 
+    async def _submit(self, work: _Work) -> Any:
+        async with self._launcher.turns.of(self.role):
+            if self._failure:
+                raise self._failure
+            self._queue.append(work)
+            self._announce()
+            return await work.outcome
 
-async def cancel(*tasks: asyncio.Future[Any]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """Runs `work` in a thread of its own: the caller's may have an event loop, as in a notebook, and takes signals."""
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(work)
-    with closing(loop), ThreadPoolExecutor(1) as executor:
+    async def _fill(self, index: int) -> None:
         try:
-            return executor.submit(loop.run_until_complete, task).result()
+            while await self._employ(index, self._create(index)) and index < self.size:
+                pass
+        except Exception as error:
+            self._failure = self._failure or error
+            for work in self._queue:
+                if not work.outcome.done():
+                    work.outcome.set_exception(error)
+            self._announce()
+
+    async def _employ(self, index: int, worker: Worker) -> bool:
+        """Returns whether the place needs another worker."""
+        monitor = self._launcher.monitor
+        try:
+            await self._launcher.place(worker)
+            await self._launcher.start(worker, *self._arguments)
+            self.ready[index] = worker
+            monitor.ready(self.role, len(self.ready))
+            self._announce()
+            while work := await self._next(index):
+                await self._do(worker, work)
+                del work  # which would keep its weights in the store while the worker is idle
+        except WorkerLost as lost:
+            monitor.restart(self.role, worker.name, f"{worker.name} {lost}", "a new worker takes its place")
+            return True
+        except (InputError, RunError) as error:
+            if not (self._running and self.ready):
+                raise
+            monitor.tell("short", f"going on without {worker.name}: {error}")
         finally:
-            loop.call_soon_threadsafe(task.cancel)  # after an interrupt; the executor then waits for the clean-up
+            worker.kill()
+            self.ready.pop(index, None)
+            monitor.ready(self.role, len(self.ready))
+        return False
+
+    async def _next(self, index: int) -> _Work | None:
+        def may_go() -> bool:
+            return index >= self.size and any(other < self.size for other in self.ready)
+
+        while True:
+            await self._until(lambda: self._queue or may_go())
+            if may_go():
+                return None
+            if not (work := self._queue.popleft()).outcome.done():
+                return work
+
+    async def _do(self, worker: Worker, work: _Work) -> None:
+        try:
+            answer = await _run(worker, work)
+        except WorkerLost as lost:
+            if isinstance(lost, Hung) and work.hung and not work.outcome.done():
+                work.outcome.set_exception(RunError(f"{lost}, on two workers"))
+            work.hung |= isinstance(lost, Hung)
+            self._queue.appendleft(work)
+            self._announce()
+            raise WorkerLost(f"hung: {lost}" if isinstance(lost, Hung) else f"{lost}, given {work.what}") from None
+        except Exception as error:
+            if not work.outcome.done():
+                work.outcome.set_exception(error)
+        else:
+            if not work.outcome.done():
+                work.outcome.set_result(answer)
+
+    async def _until(self, condition: Callable[[], Any]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+
+async def _run(worker: Worker, work: _Work) -> tuple[Any, list[ray.ObjectRef]]:
+    returned = getattr(worker.actor, work.method).options(num_returns=1 + work.objects).remote(*work.arguments)
+    summary, *refs = returned if work.objects else [returned]
+    late = Hung(f"{work.what} did not return within {work.limit.seconds:g} s ({work.limit.key})")
+    return await within(work.limit.seconds, result(summary, worker.role), late), refs

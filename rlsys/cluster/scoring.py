@@ -1,13 +1,12 @@
 """From generated groups to their rewards and measures."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlsys.cluster.pool import Pool, result, together
+from rlsys.cluster.calls import together
+from rlsys.cluster.pool import Limit, Pool
 from rlsys.config import Config
-from rlsys.errors import RunError
 from rlsys.outcomes import Completion, ScoredGroup
 from rlsys.rewards.function import total_rewards
 from rlsys.trajectory import Prompt
@@ -26,7 +25,6 @@ class Generated:
 class Scorer:
     def __init__(self, config: Config, pools: Mapping[str, Pool]) -> None:
         self._config, self._pools = config, pools
-        self._hung: RunError | None = None
 
     async def score(self, groups: Sequence[Generated], *, measure: bool = False) -> list[ScoredGroup]:
         return await together(*(self._score_group(group, measure) for group in groups))
@@ -39,24 +37,16 @@ class Scorer:
         named = {str(config.name): own for config, own in zip(configs, scores, strict=True)}
         measures = {}
         if measure:
-            async with self._pools["reward"].worker() as actor:
-                measures = await result(actor.measure.remote(group.prompt, group.pixels), "reward")
+            what = f"the measures of prompt {group.prompt.id!r}"
+            measures = await self._pools["reward"].call("measure", group.prompt, group.pixels, what=what)
         return ScoredGroup(
             group.prompt, group.ref, group.completions, named, rewards, trained, group.diagnostics, measures
         )
 
     async def _reward(self, index: int, group: Generated) -> list[float | None]:
         config = self._config.rewards[index]
-        # The clock runs here, because a function that never returns may never let go of its process either.
-        async with self._pools["reward"].worker() as actor:
-            if self._hung is not None:
-                raise self._hung  # this actor may be the one that hangs, through no fault of this prompt
-            call = actor.score.remote(index, group.prompt, group.ref, group.pixels, group.seed)
-            try:
-                return await asyncio.wait_for(result(call, "reward"), config.timeout)
-            except TimeoutError:
-                self._hung = self._hung or RunError(
-                    f"the reward {config.name}, on prompt {group.prompt.id!r}, did not return within "
-                    f"{config.timeout:g} s (rewards[{index}].timeout)"
-                )
-                raise self._hung from None
+        return await self._pools["reward"].call(
+            *("score", index, group.prompt, group.ref, group.pixels, group.seed),
+            what=f"the reward {config.name} on prompt {group.prompt.id!r}",
+            limit=Limit(config.timeout, f"rewards[{index}].timeout"),
+        )

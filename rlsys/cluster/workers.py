@@ -1,95 +1,146 @@
-"""Starting the actors of a job side by side, and ending them."""
+"""All the actors of a job: starting them side by side, scaling them, and starting again after a setback."""
 
 import asyncio
-import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import ray
-
-from rlsys.cluster.actors import LearnerActor, ReferenceActor, RewardActor, RolloutActor
-from rlsys.cluster.connection import Connection
-from rlsys.cluster.placement import Node, Placement
-from rlsys.cluster.pool import Pool, result, together
-from rlsys.errors import RunError
+from rlsys.cluster.calls import Setback, cancel, together
+from rlsys.cluster.connection import Connection, cluster_nodes
+from rlsys.cluster.launching import Launcher, Worker
+from rlsys.cluster.monitor import Monitor, Tell
+from rlsys.cluster.placement import Placement, rescale
+from rlsys.cluster.pool import Limit, Pool
+from rlsys.cluster.ranks import Ranks
+from rlsys.cluster.turns import Turns
 from rlsys.files import partial_name
 from rlsys.plan import Plan
+from rlsys.runs.requests import Requests
 
-_ACTORS = {"rollout": RolloutActor, "reference": ReferenceActor, "reward": RewardActor, "learner": LearnerActor}
-
-# glibc would hand each large tensor back to the kernel, and pay for its page faults again at every step.
-_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
 class Workers:
-    pools: Mapping[str, Pool]
-    buckets: int  # in a version of the weights
-    separate_because: str | None  # why the model shares no prefixes, if it does not
-
-
-def cluster_nodes() -> list[Node]:
-    offers = (node["Resources"] for node in ray.nodes() if node["Alive"])
-    return [Node(offer.get("CPU", 0), offer.get("GPU", 0), offer.get("object_store_memory", 0)) for offer in offers]
-
-
-@asynccontextmanager
-async def start_workers(
-    plan: Plan, placements: Mapping[str, Placement], connection: Connection, checkpoint: Path | None = None
-) -> AsyncIterator[Workers]:
-    """Starts the roles in `placements`. With a `checkpoint`, rollout workers start on its weights."""
-    config = plan.config
-    pools = {
-        role: Pool(role, [_create(role, placement, connection) for _ in range(placement.workers)])
-        for role, placement in placements.items()
-    }
-    rendezvous = partial_name(Path(config.run.dir) / "rendezvous")
-    arguments: dict[str, Any] = {
-        "rollout": lambda _: (config, checkpoint, sys.path),
-        "reference": lambda _: (config,),
-        "reward": lambda _: (config, sys.path, plan.background),
-        "learner": lambda rank: (config, str(rendezvous), rank, sys.path),
-    }
-    try:
-        calls = {
-            (role, index): actor.start.remote(*arguments[role](index))
-            for role, pool in pools.items()
-            for index, actor in enumerate(pool.actors)
+    def __init__(
+        self,
+        plan: Plan,
+        placements: Mapping[str, Placement],
+        connection: Connection,
+        tell: Tell,
+        checkpoint: Path | None = None,
+    ) -> None:
+        """For the roles in `placements`. With a `checkpoint`, rollout workers start on its weights."""
+        config = self._config = plan.config
+        self.placements, self.monitor = dict(placements), Monitor(config, tell)
+        self.pools: dict[str, Pool] = {}
+        self._connection = connection
+        self._ranks: Ranks | None = None
+        self._guests = [role for role, placement in placements.items() if placement.guest]
+        self._marker = partial_name(Path(config.run.dir) / "shared") if "learner" in placements else None
+        self._launcher = Launcher(connection, self.monitor, self._turns(), config.cluster.start_timeout, self._marker)
+        rollout = placements.get("rollout")
+        self._arguments: dict[str, Any] = {
+            "rollout": rollout and (config, checkpoint, rollout.share, rollout.guest),
+            "reference": (config,),
+            "reward": (config, plan.background),
         }
-        answers = await _started(calls, config.cluster.start_timeout)
-        if "reference" in pools:
-            await pools["learner"].on_all("set_reference_heads", pools["reference"].actors[0].frozen_heads.remote())
-        yield Workers(pools, *(answers.get(("learner", 0)) or (0, answers["rollout", 0])))
-    finally:
-        for pool in pools.values():
-            for actor in pool.actors:
-                ray.kill(actor)
-        rendezvous.unlink(missing_ok=True)
 
+    @property
+    def ranks(self) -> Ranks:
+        assert self._ranks
+        return self._ranks
 
-def _create(role: str, placement: Placement, connection: Connection) -> Any:
-    env = connection.worker_env | {"TOKENIZERS_PARALLELISM": "false"}
-    env |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(placement.threads))
-    if not placement.gpus:
-        env |= _ALLOCATOR | {"CUDA_VISIBLE_DEVICES": ""}  # Ray would leave every card visible
-    actor: Any = ray.remote(_ACTORS[role])
-    return actor.options(num_cpus=placement.cpus, num_gpus=placement.gpus, runtime_env={"env_vars": env}).remote()
+    async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Starts the actors, calls `attempt` again after each setback, and ends them."""
+        async with self._life():
+            while True:
+                try:
+                    await self._start()
+                    return await attempt()
+                except Setback as setback:
+                    remedy = "going back to the last checkpoint" if self._ranks else "starting again"
+                    self.monitor.restart("learner", "learners", str(setback), remedy)
+                    await self._stop(self._guests)
 
+    def scale(self, counts: Mapping[str, int]) -> None:
+        """Raises InputError, and changes nothing, where a count cannot be had."""
+        before = self.placements
+        self.placements = rescale(self._config, before, counts, cluster_nodes(), self._connection.grows)
+        for role, count in counts.items():
+            self.monitor.tell("scale", f"{role} workers: from {before[role].workers} to {count}")
+        for role, pool in self.pools.items():
+            if role in counts:
+                pool.resize(counts[role])
+            for worker in pool.ready.values():
+                worker.actor.use_threads.remote(self.placements[role].threads)
 
-async def _started(calls: Mapping[tuple[str, int], Any], timeout: float) -> dict[tuple[str, int], Any]:
-    """An actor that cannot be placed would wait for ever."""
-    try:
-        async with asyncio.timeout(timeout):
-            answers: Sequence[Any] = await together(*(result(ref, role) for (role, _), ref in calls.items()))
-    except TimeoutError:
-        _, waiting = ray.wait(list(calls.values()), num_returns=len(calls), timeout=0)
-        late = ", ".join(f"{role} {index}" for (role, index), ref in calls.items() if ref in waiting)
-        free = ray.available_resources()
-        raise RunError(
-            f"cluster.start_timeout: after {timeout:g} s these workers had not started: {late}. "
-            f"The cluster has {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs free"
-        ) from None
-    return dict(zip(calls, answers, strict=True))
+    @asynccontextmanager
+    async def _life(self) -> AsyncIterator[None]:
+        listening = [asyncio.create_task(self.monitor.export())]
+        if self._marker:
+            self._marker.touch()
+            listening.append(asyncio.create_task(Requests(self._marker.parent).serve(self.scale)))
+        try:
+            yield
+        finally:
+            await cancel(*listening)
+            await self._stop(list(self.pools))
+            if self._marker:
+                self._marker.unlink(missing_ok=True)
+
+    async def _start(self) -> None:
+        """Whatever is not running."""
+        apart = [role for role in self.placements if role not in ("learner", *self._guests, *self.pools)]
+        await together(self._start_learners(), *map(self._start_pool, apart))
+        # A start that a setback has cut short goes on by itself.
+        await together(*(pool.started() for pool in self.pools.values()))
+        if self._ranks and "reference" in self.pools:
+            _, (heads,) = await self.pools["reference"].produce("frozen_heads", 1, what="its head to send")
+            await self.ranks.on_all("set_reference_heads", heads)
+
+    async def _start_learners(self) -> None:
+        if "learner" in self.placements:
+            self._ranks = Ranks(self._config, self._launcher, self.placements["learner"])
+            await self.ranks.place()
+            await self.ranks.start()
+            # Rollout last, since vLLM takes the memory that it finds free.
+            for role in sorted(self._guests, key="rollout".__eq__):
+                await self._start_pool(role)
+
+    async def _start_pool(self, role: str) -> None:
+        limit = Limit(self._config.cluster.hang_timeout, "cluster.hang_timeout")
+        pool = self.pools[role] = Pool(role, self._launcher, partial(self._create, role), self._arguments[role], limit)
+        pool.resize(self.placements[role].workers)
+        await pool.started()
+
+    async def _stop(self, roles: list[str]) -> None:
+        """These pools, and the learners."""
+        for role in roles:
+            if role in self.pools:
+                await self.pools.pop(role).stop()
+        if self._ranks:
+            self._ranks.stop()
+            self._ranks = None
+
+    def _create(self, role: str, index: int) -> Worker:
+        placement, hosts = self.placements[role], []
+        if placement.guest:
+            first = index * placement.shards % len(self.ranks.sites)
+            hosts = self.ranks.sites[first : first + placement.shards]
+        return self._launcher.create(role, index, placement, hosts=hosts)
+
+    def _turns(self) -> Turns:
+        if self._guests:
+            return Turns(("learner", *self._guests), self._rest)
+        # On-policy, each of these has a thread for every core.
+        reference = self.placements.get("reference")
+        sharing = reference and not reference.gpus and self._config.cluster.reference.cpus == "auto"
+        return Turns(("rollout", "reference") if sharing and not self._config.sync.offset else ())
+
+    async def _rest(self, role: str) -> None:
+        if role == "learner":
+            await self.ranks.rest()
+        elif role in self.pools:
+            await self.pools[role].on_all("rest")

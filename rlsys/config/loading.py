@@ -1,5 +1,6 @@
 """From a YAML file and `key=value` overrides to a checked Config, and back to YAML."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,13 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from rlsys.config.algorithm import AlgorithmConfig, preset_for
 from rlsys.config.checks import complete_and_check
+from rlsys.config.options import leaves
+from rlsys.config.paths import Kind, map_paths
 from rlsys.config.schema import Config, RewardConfig
+from rlsys.config.secrets import find_secrets, without_secrets
 from rlsys.errors import InputError
 from rlsys.examples import recipes
 from rlsys.files import read_text
-from rlsys.functions import file_of, is_function_spec
 
 _PRESET = "_preset"  # on a loaded algorithm section: the preset that filled it in
 
@@ -28,6 +31,20 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     Paths in a file are relative to that file. `run.dir`, and paths in overrides and mappings, are relative to the
     current folder. Raises InputError, naming the key.
     """
+    return _load(source, overrides)
+
+
+def load_for_cluster(source: str, overrides: Sequence[str]) -> Config:
+    return _load(source, overrides, remote=True)
+
+
+def load_saved(file: Path) -> Config:
+    """A run folder's config, for work that needs none of its secrets."""
+    plain: Any = OmegaConf.to_container(_read(file))
+    return _load(json.loads(re.sub(r"(?<!\\)\$\{oc\.env:\w+\}", "secret", json.dumps(plain))), ())
+
+
+def _load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str], remote: bool = False) -> Config:
     if isinstance(overrides, str):
         raise TypeError(f"overrides must be a list of key=value strings, as in [{overrides!r}]")
     try:
@@ -42,6 +59,8 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     except OmegaConfBaseException as error:
         raise _explain(error) from None
     _refuse_renaming(resolved, config)
+    if remote and not Path(config.run.dir).is_absolute():
+        raise InputError(f"run.dir: {config.run.dir} is relative; name a folder on storage that all nodes share")
     _anchor_paths(config, folder, overridden)
     complete_and_check(config)
     vars(config.algorithm)[_PRESET] = config.algorithm.name
@@ -55,8 +74,13 @@ def reload_config(config: Config) -> Config:
 
 
 def to_yaml(config: Config) -> str:
-    """YAML that loads back as the same config."""
-    return OmegaConf.to_yaml(OmegaConf.create(_escaped(asdict(config))))
+    """YAML that loads back as the same config, given the environment variables that hold its secrets."""
+    secrets, plain = _escaped(find_secrets(config)), OmegaConf.create(_escaped(asdict(config)))
+    for key, _, value in leaves(config):
+        if secrets and value and isinstance(value, dict):
+            hidden = without_secrets(_escaped(value), secrets, lambda name: f"${{oc.env:{name}}}")
+            OmegaConf.update(plain, key, hidden, merge=False)
+    return OmegaConf.to_yaml(plain)
 
 
 def _resolved_preset(given: DictConfig) -> str | None:
@@ -156,38 +180,13 @@ def _explain(error: OmegaConfBaseException, prefix: str = "") -> InputError:
 def _anchor_paths(config: Config, folder: Path, overridden: set[str]) -> None:
     """Makes paths absolute: against the config file's folder, unless they came from the command line."""
 
-    def path(key: str, value: str | Path) -> str:
+    def anchored(key: str, kind: Kind, value: str) -> str:
         typed = key == "run.dir" or key in overridden or key.partition(".")[0] in overridden
-        return os.path.normpath((Path.cwd() if typed else folder) / Path(value).expanduser())
+        path = os.path.normpath((Path.cwd() if typed else folder) / Path(value).expanduser())
+        hub_name = kind == "model" and not Path(path).is_dir() and not value.startswith((".", "~"))
+        return value if hub_name else path
 
-    def function(key: str, spec: str) -> str:
-        file = file_of(spec)
-        return spec if file is None else f"{path(key, file)}:{spec.rpartition(':')[2]}"
-
-    def model(key: str, name: str) -> str:
-        """What is not a folder may be a hub name."""
-        return path(key, name) if Path(path(key, name)).is_dir() or name.startswith((".", "~")) else name
-
-    config.run.dir = path("run.dir", config.run.dir)
-    config.data.train = path("data.train", config.data.train)
-    if config.data.eval is not None:
-        config.data.eval = path("data.eval", config.data.eval)
-    config.model.path = model("model.path", config.model.path)
-    world = config.world
-    world.vgg = model("world.vgg", world.vgg)
-    if world.instruction_encoder is not None:
-        world.instruction_encoder = model("world.instruction_encoder", world.instruction_encoder)
-    for name, section in (("world", world), ("interleaved", config.interleaved)):
-        if section.codec is not None:
-            section.codec = (function if is_function_spec(section.codec) else path)(f"{name}.codec", section.codec)
-    if config.interleaved.layers is not None:
-        config.interleaved.layers = function("interleaved.layers", config.interleaved.layers)
-    if world.cache is not None:
-        world.cache = path("world.cache", world.cache)
-    config.algorithm.advantage = function("algorithm.advantage", config.algorithm.advantage)
-    config.algorithm.surrogate = function("algorithm.surrogate", config.algorithm.surrogate)
-    for index, reward in enumerate(config.rewards):
-        reward.fn = function(f"rewards.{index}.fn", reward.fn)
+    map_paths(config, anchored)
 
 
 def _escaped(value: Any) -> Any:

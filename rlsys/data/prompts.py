@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -39,13 +39,17 @@ def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
     return Dataset(config, train, held_out, fingerprints)
 
 
+def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    return (parquet if path.suffix.lower() == ".parquet" else jsonl).read_rows(path)
+
+
 def load_prompts(split: str, reader: RowReader) -> list[Prompt]:
     """The prompts of `data.train` or `data.eval`. Every prompt has every column, with None where its row has none."""
     if (given := getattr(reader.config.data, split)) is None:
         return []
     path = Path(given)
     try:
-        rows = list((parquet if path.suffix.lower() == ".parquet" else jsonl).read_rows(path))
+        rows = list(read_rows(path))
     except ValueError as error:
         raise InputError(f"data.{split}: {error}") from None
     if not rows:
@@ -86,7 +90,7 @@ def _prompt(reader: RowReader, row: dict[str, Any], name: str | int, folder: Pat
             tokens, "rollout.max_new_tokens" + " with the end tokens of images" * bool(forced), most + forced
         )
     target = reader.target(row, tokens, pictures, folder) if given else None
-    return Prompt(name, tokens, content, {}, target=target, pictures=pictures)
+    return Prompt(name, tokens, content, {}, target=target, pictures=pictures, marked=reader.marked(content, pictures))
 
 
 def _id(row: dict[str, Any], number: int) -> str | int:

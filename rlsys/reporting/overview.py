@@ -16,6 +16,7 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
     return {
         "model": f"{config.model.path}: {config.model.kind}, {plan.parameters / 1e6:,.1f}M parameters, "
         f"precision {config.model.precision}",
+        **({"LoRA": f"rank {config.lora.rank}, {plan.published:,} parameters"} if config.lora.rank else {}),
         "data": f"{len(plan.train):,} prompts to train, {len(plan.held_out):,} held out, of up to {longest:,} tokens",
         **plan.notes,
         "rewards": " + ".join(f"{reward.weight:g} x {reward.name}" for reward in config.rewards) or "none",

@@ -1,14 +1,19 @@
 """The checkpoints of a run. Each is a folder that is complete or absent."""
 
+import json
 import re
+import uuid
+import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rlsys.errors import InputError
 from rlsys.files import atomic_folder, remove_folder, write_json
-from rlsys.formats import CHECKPOINT_FORMAT, read_versioned
+from rlsys.formats import CHECKPOINT_FORMAT, Damaged, read_versioned
 
 _MANIFEST = "checkpoint.json"
 
@@ -27,6 +32,7 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "checkpoints"
+        self._whole: set[Path] = set()
 
     def steps(self) -> list[int]:
         found = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
@@ -40,12 +46,34 @@ class Checkpoints:
             raise InputError(f"{self.folder} has no checkpoint{wanted}" + (f"; it has {steps}" if steps else ""))
         path = self._path(steps[-1] if step is None else step)
         manifest = read_versioned(path / _MANIFEST, CHECKPOINT_FORMAT)
-        for name, size in manifest["files"].items():
-            if not (path / name).is_file() or (path / name).stat().st_size != size:
-                raise InputError(
-                    f"run.dir: {path / name} is missing or cut short; move {path} away to use the checkpoint before it"
-                )
+        if manifest.pop("crc32", None) != _checksum(manifest):
+            raise Damaged(f"run.dir: {path / _MANIFEST} is not as it was written")
+        if path not in self._whole:
+            found = _describe(path)
+            if wrong := [name for name, written in manifest["files"].items() if found.get(name) != written]:
+                raise Damaged(f"run.dir: {path / wrong[0]} is missing, or not as it was written")
+            self._whole.add(path)
         return Checkpoint(path, manifest["step"], manifest["learner"], manifest["versions"], manifest["log_sizes"])
+
+    def newest_whole(self) -> tuple[Checkpoint | None, dict[int, str]]:
+        """Also returns what is wrong with each newer one. Raises Damaged if there are some, and none is whole."""
+        damaged: dict[int, str] = {}
+        for step in reversed(self.steps()):
+            try:
+                return self.open(step), damaged
+            except Damaged as error:
+                damaged[step] = str(error).removeprefix("run.dir: ")
+        if damaged:
+            raise Damaged(f"run.dir: no checkpoint is whole: {'; '.join(damaged.values())}")
+        return None, damaged
+
+    def set_aside(self, step: int) -> Path:
+        path = self._path(step)
+        return path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:8]}"))
+
+    def distrust(self) -> None:
+        """Has `open` read each checkpoint through again."""
+        self._whole.clear()
 
     @contextmanager
     def writing(self, step: int, keep: int) -> Iterator[Checkpoint]:
@@ -54,10 +82,28 @@ class Checkpoints:
             checkpoint = Checkpoint(folder, step)
             yield checkpoint
             manifest = {key: value for key, value in vars(checkpoint).items() if key != "path"}
-            files = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
-            write_json(folder / _MANIFEST, {"format_version": CHECKPOINT_FORMAT, **manifest, "files": files})
+            manifest = {"format_version": CHECKPOINT_FORMAT, **manifest, "files": _describe(folder)}
+            write_json(folder / _MANIFEST, manifest | {"crc32": _checksum(manifest)})
+        self._whole.add(self._path(step))
         for old in self.steps()[:-keep]:
             remove_folder(self._path(old))
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:06}"
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
+def _describe(folder: Path) -> dict[str, dict[str, int]]:
+    def describe(file: Path) -> dict[str, int]:
+        checksum = 0
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 22):
+                checksum = zlib.crc32(block, checksum)
+            return {"bytes": stream.tell(), "crc32": checksum}
+
+    files = sorted(file for file in folder.iterdir() if file.is_file())
+    with ThreadPoolExecutor(8) as threads:
+        return dict(zip((file.name for file in files), threads.map(describe, files), strict=True))

@@ -2,24 +2,27 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rlsys.config import Config, to_yaml
+from rlsys.config import Config
+from rlsys.config.loading import to_yaml
 from rlsys.errors import InputError
 from rlsys.files import PARTIAL, remove_partials, write_json, write_text
 from rlsys.formats import RUN_FORMAT, read_versioned
 from rlsys.runs.checkpoints import Checkpoint, Checkpoints
 from rlsys.runs.identity import differences, meaning
 from rlsys.runs.logs import METRICS, Logs
+from rlsys.runs.requests import Requests
 
 _RECORD = "run.json"
 _LOCK = ".lock"
-_PICTURES = "pictures"  # `rlsys eval` may write it before any run has started
+# `rlsys eval` and `rlsys submit` may write these before any run has started.
+_PICTURES, INPUTS = "pictures", "inputs"
 
 
 class RunFolder:
@@ -51,12 +54,12 @@ class RunFolder:
         record = self.record()
         if record is None:
             if any(
-                path.name not in (_LOCK, _PICTURES) and not path.name.startswith(PARTIAL)
+                path.name not in (_LOCK, _PICTURES, INPUTS) and not path.name.startswith(PARTIAL)
                 for path in self.path.glob("*")
             ):
                 raise InputError(f"run.dir: {self.path} is not empty and is not a run; choose another folder")
             return None
-        checkpoint = self.checkpoints.open() if self.checkpoints.steps() else None
+        checkpoint, damaged = self.checkpoints.newest_whole()
         # A run that failed before its first step has nothing to lose.
         started = checkpoint or self.model.exists() or any(row["step"] for row in self.logs.read(METRICS))
         if started and (changed := differences(record["identity"], identity)):
@@ -65,7 +68,7 @@ class RunFolder:
                 "Undo the change, or choose another run.dir"
             )
         reached = checkpoint.step if checkpoint else 0
-        if (record["exported_step"] or 0) > reached:
+        if (record["exported_step"] or 0) > max([reached, *damaged]):
             raise InputError(
                 f"run.dir: {self.path} finished step {record['exported_step']}, but that checkpoint is gone; "
                 "restore it, or choose another run.dir"
@@ -75,27 +78,47 @@ class RunFolder:
         return checkpoint
 
     @contextmanager
-    def open(self, config: Config, identity: Mapping[str, Any]) -> Iterator[Checkpoint | None]:
-        """Holds the folder for one run, with its logs cut back to the checkpoint that it yields."""
+    def open(self, config: Config, identity: Mapping[str, Any]) -> Iterator[None]:
+        """Holds the folder for one run."""
         self.resume_point(config, identity)
         lock = FileLock(self.path / _LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=0.2)  # `is_running` takes it for a moment
         except Timeout:
             raise InputError(f"run.dir: another run is writing to {self.path}") from None
         except OSError as error:
             raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
         try:
-            checkpoint = self.resume_point(config, identity)  # again, now that nobody else can write
+            self.resume_point(config, identity)  # again, now that nobody else can write
             self._write_record(identity, (self.record() or {}).get("exported_step"))
-            self.logs.cut_to(checkpoint.log_sizes if checkpoint else {})
             write_text(self.config_file, to_yaml(config))
             remove_partials(self.path)
-            remove_partials(self.checkpoints.folder)
-            yield checkpoint
+            Requests(self.path).clear()
+            yield
         finally:
             lock.release()
+
+    def rewind(self, tell: Callable[[str, str], None]) -> Checkpoint | None:
+        """Cuts the logs back to the newest whole checkpoint, and returns it. The folder must be open."""
+        (checkpoint, damaged), record = self.checkpoints.newest_whole(), self.record()
+        assert record is not None
+        self.logs.cut_to(checkpoint.log_sizes if checkpoint else {})
+        if record["exported_step"] in damaged:
+            self._write_record(record["identity"], None)
+        for step, cause in damaged.items():
+            tell("damaged", f"{cause}; it is now {self.checkpoints.set_aside(step).name}, and an older one is used")
+        remove_partials(self.checkpoints.folder)
+        return checkpoint
+
+    def is_running(self) -> bool:
+        if not (self.path / _RECORD).exists():
+            return False
+        try:
+            with FileLock(self.path / _LOCK, timeout=0):
+                return False
+        except Timeout:
+            return True
 
     def trained_from(self, identity: Mapping[str, Any], step: int | None) -> Checkpoint | None:
         """The checkpoint to evaluate for a config with this identity, or None for its starting model."""

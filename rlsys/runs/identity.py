@@ -6,21 +6,23 @@ from typing import Any
 
 from rlsys.config import Config
 from rlsys.config.options import leaves
+from rlsys.config.secrets import find_secrets, without_secrets
 from rlsys.functions import file_of
 
 _FUNCTION_KEYS = ("fn", "advantage", "surrogate")
 _MEANING: tuple[str, ...] = ("model.kind", "model.train_vision", "interleaved.", "world.codec", "world.frame_codes")
-_MEANING += ("world.context_codes", "world.action_", "world.instruction_")
+_MEANING += ("world.context_codes", "world.action_", "world.instruction_", "lora.")
 
 
 def run_identity(config: Config, contents: Mapping[str, str | None]) -> dict[str, Any]:
     """The settings that may not change, and `contents`: the fingerprints of model and data, by config key."""
     identity: dict[str, Any] = {"rewards": len(config.rewards)}
+    secrets = find_secrets(config)  # which may change
     for key, spec, value in leaves(config):
         if spec.name in _FUNCTION_KEYS and (file := file_of(value)):
             value = f"{file.name}:{value.rpartition(':')[2]}"  # a project may move
         if not spec.metadata["may_change"]:
-            identity[key] = value
+            identity[key] = without_secrets(value, secrets) if isinstance(value, dict) else value
     if config.optimizer.decay != "constant":
         identity["run.steps"] = config.run.steps
     identity |= {key: {"content": fingerprint} for key, fingerprint in contents.items()}

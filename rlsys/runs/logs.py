@@ -13,6 +13,7 @@ METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 EVAL_SAMPLES = "eval_samples.jsonl"
 SEARCHES = "searches.jsonl"
+EVENTS = "events.jsonl"  # never cut back, as it tells of the resumes too
 LOGS = (METRICS, SAMPLES, EVAL_SAMPLES, SEARCHES)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from rlsys import InputError
-from rlsys.cluster.placement import Node, check_store, place, store_bytes, unit_size
+from rlsys.cluster.placement import Node, check_store, place, rescale, store_bytes, unit_size
 
 ROLES = ("learner", "rollout", "reference", "reward")
 
@@ -22,17 +22,61 @@ def test_roles_that_overlap_split_the_cores(configure):
     assert each("threads", configure("sync.offset=1"), Node(12)) == [4, 4, 4, 1]
 
 
+def cards(config, *nodes):
+    """For learner, rollout and reference: GPUs, or a guest's share of each of the learners' cards, negated."""
+    return [-own.share if own.guest else own.gpus for own in place(config, ROLES, nodes).values()][:3]
+
+
 @pytest.mark.parametrize(
-    ("cards", "ranks", "expected"), [(0, 1, [0, 0, 0, 0]), (1, 1, [0.6, 0.2, 0.2, 0]), (8, 4, [1, 1, 1, 0])]
+    ("count", "overrides", "expected"),
+    [
+        (0, [], [0, 0, 0]),
+        (1, [], [1, -1, -1]),
+        (1, ["cluster.learner.gpus=1", "cluster.rollout.workers=2"], [1, -0.5, -1]),
+        (1, ["cluster.colocate=false"], [0.6, 0.2, 0.2]),
+        (1, ["cluster.rollout.gpus=0.3"], [0.35, 0.3, 0.35]),
+        (2, [], [1, 1, -1]),
+        (8, ["cluster.learner.workers=4"], [1, 1, 1]),
+        (8, ["cluster.learner.workers=4", "cluster.colocate=true"], [1, -1, -1]),
+        (8, ["cluster={learner: {workers: 4}, rollout: {workers: 2}}", "rollout.tensor_parallel=2"], [1, 2, -1]),
+        (8, ["cluster={learner: {workers: 8}, rollout: {workers: 4}}", "rollout.tensor_parallel=2"], [1, -1, -1]),
+        (0, ["cluster={learner: {workers: 8}, colocate: true, wait_for_nodes: true}"], [1, -1, -1]),
+    ],
 )
-def test_automatic_gpus(configure, cards, ranks, expected):
-    assert each("gpus", configure(f"cluster.learner.workers={ranks}"), Node(8, cards)) == expected
+def test_automatic_gpus(configure, count, overrides, expected):
+    assert cards(configure(*overrides), Node(8, count)) == expected
 
 
-def test_auto_takes_what_is_left_of_a_card_and_never_falls_back_to_cpus(configure):
-    assert each("gpus", configure("cluster.rollout.gpus=0.3"), Node(8, 1)) == [0.35, 0.3, 0.35, 0]
-    with pytest.raises(InputError, match=r"cluster\.rollout\.gpus: other roles take all 1 GPUs"):
-        place(configure("cluster.learner.gpus=1"), ROLES, [Node(8, 1)])
+def test_auto_never_falls_back_to_cpus(configure):
+    with pytest.raises(InputError, match=r"cluster\.rollout\.gpus: other roles take all GPUs"):
+        place(configure("cluster={learner: {gpus: 1}, colocate: false}"), ROLES, [Node(8, 1)])
+
+
+def test_custom_resources_pin_a_role_to_a_type_of_node(configure):
+    nodes = Node(8, 2, resources={"big": 1}), Node(4, resources={"cheap": 2})
+    config = configure("cluster={learner: {resources: {big: 1}}, reference: {resources: {cheap: 1}}}")
+    assert cards(config, *nodes) == [1, 1, 0] and each("threads", config, *nodes) == [8, 4, 4, 1]
+    with pytest.raises(InputError, match=r"cluster.reward.resources: no node has all of"):
+        place(configure("cluster.reward.resources={big: 1, cheap: 1}"), ROLES, nodes)
+
+
+def test_a_cluster_that_grows_is_waited_for(configure):
+    config = configure("cluster.rollout={workers: 3, gpus: 1, resources: {spot: 1}}")
+    assert place(config, ROLES, [Node(0)], grows=True)["rollout"].demand == {"CPU": 0.001, "GPU": 1, "spot": 1}
+    config.cluster.wait_for_nodes = False
+    with pytest.raises(InputError, match="wait_for_nodes"):
+        place(config, ROLES, [Node(0)], grows=True)
+
+
+def test_scaling_shares_the_cores_anew_and_refuses_what_cannot_be_had(configure):
+    def scaled(nodes, *overrides, **counts):
+        return rescale(config := configure(*overrides), place(config, ROLES, nodes), counts, nodes, grows=False)
+
+    assert str(scaled([Node(12)], rollout=3)["rollout"]) == "3 x (4 threads, 0 GPUs)"
+    with pytest.raises(InputError, match="asks for 5 GPUs"):
+        scaled([Node(12, 4)], rollout=3)
+    with pytest.raises(InputError, match="room for 1 rollout workers, not 3"):
+        scaled([Node(12, 1)], rollout=3)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +85,8 @@ def test_auto_takes_what_is_left_of_a_card_and_never_falls_back_to_cpus(configur
         ("cluster.rollout={workers: 3, cpus: 3}", r"cluster.rollout.cpus: the job asks for 9 CPUs .* has 8"),
         ("cluster.learner.cpus=6", r"cluster.learner.cpus: .* \(at most 4 on a node\)"),
         ("cluster.rollout={workers: 3, gpus: 1}", r"cluster.rollout.gpus: the job asks for 3 GPUs .* has 2"),
+        ("cluster.reward.resources.spot=0.5", r"cluster.reward.resources.spot: the job asks for 0.5 spot .* has 0"),
+        ("rollout.tensor_parallel=2", "rollout.tensor_parallel: each shard needs a whole card"),
         ("cluster.learner.workers=3", "cluster.learner.workers: 3 ranks need a GPU each, and the cluster has 2"),
     ],
 )
@@ -57,6 +103,7 @@ def test_the_object_store_must_hold_the_versions(configure):
 
 
 def test_work_units(configure):
-    assert unit_size(configure("cluster.rollout.workers=3"), 8, 4) == 3
-    assert unit_size(configure("rollout.max_sequences=10"), 8, 4) == 2
-    assert unit_size(configure("rollout.max_sequences=2"), 8, 4) == 1
+    assert [unit_size(configure(), workers, 8, 4) for workers in (1, 2, 3)] == [8, 2, 2]
+    assert unit_size(configure("rollout.units_per_worker=1"), 3, 8, 4) == 3
+    assert unit_size(configure("rollout.max_sequences=10"), 1, 8, 4) == 2
+    assert unit_size(configure("rollout.max_sequences=2"), 1, 8, 4) == 1

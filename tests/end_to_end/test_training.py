@@ -153,14 +153,31 @@ def test_ties_are_replaced_truncated_completions_left_out_and_fallbacks_told(con
     ("fault", "message"),
     [
         ("raise", "the reward faulty, on prompt 'row-2', raised KeyError"),
-        ("hang", r"the reward faulty, on prompt 'row-2', did not return within 2 s \(rewards\[0\].timeout\)"),
-        ("exit", "a reward worker died"),
+        ("hang", r"the reward faulty on prompt 'row-2' did not return within 2 s \(rewards\[0\].timeout\), on two"),
+        ("exit", r"reward 0 died .*, given the reward faulty on prompt 'row-2', after 2 restarts .*max_restarts"),
     ],
 )
 def test_a_failing_reward_ends_the_job_with_its_cause(configure, fault, message):
     reward = f"rewards=[{{fn: 'TASKS:faulty', timeout: 2, args: {{fault: {fault}}}}}]"
     with pytest.raises(rlsys.RunError, match=message):
-        rlsys.evaluate(configure(reward, "data.eval=${data.train}"))
+        rlsys.evaluate(configure(reward, "data.eval=${data.train}", "cluster.max_restarts=2"))
+
+
+def test_a_slow_worker_does_not_pace_the_others(configure, tmp_path, capsys):
+    reward = f"rewards=[{{fn: 'TASKS:stuck_once', timeout: 60, args: {{folder: {tmp_path}, calls: 12}}}}]"
+    assert rlsys.evaluate(configure(reward, "data.eval=${data.train}", "cluster.reward.workers=2"))["eval/reward"] == 1
+    assert "restart:" not in capsys.readouterr().out
+
+
+def test_running_out_of_memory_names_the_setting(configure):
+    with pytest.raises(rlsys.RunError, match=r"a learner worker ran out of memory; lower model\.micro_batch_tokens"):
+        rlsys.train(configure("algorithm={name: reinforce, surrogate: 'TASKS:hungry'}"))
+
+
+def test_a_run_folder_that_the_workers_do_not_see_is_refused(configure, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(rlsys.InputError, match=r"run\.dir: \w+ 0, on .* does not see .* storage that all nodes share"):
+        rlsys.train(configure("run.dir=/proc/self/cwd/run"))  # another folder for each process
 
 
 def test_a_busy_cluster_is_not_waited_for_for_ever(configure):
@@ -173,7 +190,7 @@ def test_a_busy_cluster_is_not_waited_for_for_ever(configure):
     taken = ray.util.placement_group([{"CPU": cpus}])
     ray.get(taken.ready())
     try:
-        with pytest.raises(rlsys.RunError, match=r"start_timeout: after 1 s .* learner 0, .* has 0 CPUs"):
+        with pytest.raises(rlsys.RunError, match=r"start_timeout: after 1 s \w+ 0 had no place.* has 0 CPU free"):
             rlsys.train(configure("cluster.start_timeout=1"))
     finally:
         ray.util.remove_placement_group(taken)

@@ -1,18 +1,24 @@
 import json
+import re
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from rlsys import InputError
+from rlsys import InputError, load_config
+from rlsys.config.loading import load_saved
 from rlsys.plan import make_plan
 from rlsys.runs.folder import RunFolder
+from rlsys.runs.identity import run_identity
 from rlsys.runs.logs import METRICS
 from tests import tiny
 
 
-def opened(config):
-    return RunFolder(config.run.dir).open(config, make_plan(config).identity)
+@contextmanager
+def opened(config, tell=print):
+    with (folder := RunFolder(config.run.dir)).open(config, make_plan(config).identity):
+        yield folder.rewind(tell)
 
 
 def save(folder, step, keep=2):
@@ -141,11 +147,56 @@ def test_two_runs_cannot_write_one_folder(configure):
         pass
 
 
-def test_a_damaged_checkpoint_is_named(folder):
-    (folder.checkpoints.open().path / "weights").write_text("12")
-    with pytest.raises(InputError, match="step-000004/weights is missing or cut short"):
-        folder.checkpoints.open()
-    assert folder.checkpoints.open(2).step == 2
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("weights", lambda text: text[:2]),
+        ("weights", lambda text: "1235"),
+        ("checkpoint.json", lambda text: text[:30]),
+        ("checkpoint.json", lambda text: text.replace('"step": 4', '"step": 5')),
+    ],
+)
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(configure, folder, file, damage):
+    folder.mark_exported(4)
+    (path := folder.checkpoints.open().path / file).write_text(damage(path.read_text()))
+    with pytest.raises(InputError, match=f"step-000004/{file} is "):
+        RunFolder(folder.path).checkpoints.open()
+    told = []
+    for _ in range(2):
+        with opened(configure(), lambda *event: told.append(event)) as checkpoint:
+            assert checkpoint.step == 2 and [row["step"] for row in folder.logs.read(METRICS)] == [1, 2]
+    (aside,) = folder.checkpoints.folder.glob("damaged-step-000004-*")
+    assert [kind for kind, message in told if aside.name in message] == ["damaged"] and (aside / file).exists()
+
+
+def test_a_run_with_no_whole_checkpoint_is_left_as_it_is(configure, folder):
+    for file in folder.checkpoints.folder.glob("*/weights"):
+        file.unlink()
+    before = contents(folder)
+    with pytest.raises(InputError, match=r"no checkpoint is whole: .*000004.*000002"), opened(configure()):
+        pass
+    assert contents(folder) == before
+
+
+def test_secrets_are_not_saved_and_may_change(configure, monkeypatch):
+    def config(key):
+        monkeypatch.setenv("JUDGE_API_KEY", key)
+        secret = "headers: {X: 'Bearer ${oc.env:JUDGE_API_KEY}'}, api_key: typed-secret, url: 'http://me:pa55@judge'"
+        return configure(f"algorithm={{advantage: 'TASKS:ranks', advantage_args: {{scale: {{{secret}, {plain}}}}}}}")
+
+    plain = "answer_key: final_answer, eos_token: '<|endoftext|>'"
+    folder, identity = RunFolder(configure().run.dir), lambda config: run_identity(config, {})
+    with folder.open(first := config("first-secret"), identity(first)):
+        save(folder, 1)
+    with folder.open(second := config("second\\secret"), identity(second)):
+        saved = b"".join(contents(folder).values()).decode()
+    assert not re.search("[-\\\\]secret|pa55", saved) and "final_answer" in saved and "<|endoftext|>" in saved
+    assert load_saved(folder.config_file).model == second.model
+    with pytest.raises(InputError, match="RLSYS_SECRET_ALGORITHM_ADVANTAGE_ARGS_SCALE_API_KEY"):
+        load_config(folder.config_file)
+    for name, value in (("API_KEY", "typed-secret"), ("URL", "pa55")):
+        monkeypatch.setenv(f"RLSYS_SECRET_ALGORITHM_ADVANTAGE_ARGS_SCALE_{name}", value)
+    assert load_config(folder.config_file) == second
 
 
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/step-000004/checkpoint.json"])

@@ -1,0 +1,2 @@
+apiVersion: 1
+providers: [{name: rlsys, type: file, options: {path: /etc/grafana/dashboards}}]

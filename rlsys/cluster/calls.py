@@ -1,0 +1,106 @@
+"""Waiting for actors: what can be recovered from, and the other errors as users should see them."""
+
+import asyncio
+from collections.abc import Awaitable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, TypeVar
+
+from ray import exceptions
+from safetensors import SafetensorError
+
+from rlsys.errors import InputError, RunError
+
+T = TypeVar("T")
+
+_TO_LOWER = {
+    "rollout": "lower rollout.max_sequences, or with vLLM rollout.vllm.gpu_memory_utilization",
+    "reference": "lower model.micro_batch_tokens",
+    "reward": "lower cluster.reward.workers",
+    "learner": "lower model.micro_batch_tokens, or set model.activation_checkpointing or cluster.learner.offload",
+}
+
+
+class WorkerLost(Exception):
+    """A worker died or hung. The message continues a sentence that starts with its name."""
+
+
+class Hung(WorkerLost):
+    pass
+
+
+class Setback(Exception):
+    """Something is gone that only the last checkpoint brings back: a learner rank, or an object in the store."""
+
+
+async def result(ref: Awaitable[Any], role: str) -> Any:
+    """The value of a call to an actor. An error that is ours loses Ray's wrapping; a bug keeps its traceback."""
+    try:
+        return await ref
+    except exceptions.RayTaskError as error:
+        if (known := _explain(error.cause, role)) is None:
+            raise
+        raise known from None
+    except exceptions.RayError as error:
+        raise _explain(error, role) or RunError(f"a {role} worker failed. Ray says:\n{error}") from None
+
+
+def _explain(error: BaseException, role: str) -> Exception | None:
+    if isinstance(error, InputError | RunError):
+        return error
+    if isinstance(error, exceptions.OutOfMemoryError):
+        return WorkerLost(f"was ended by Ray, as its node ran out of memory ({_TO_LOWER[role]})")
+    if isinstance(error, exceptions.RayActorError | exceptions.NodeDiedError):
+        return WorkerLost(f"died (if it ran out of memory, {_TO_LOWER[role]})")
+    if isinstance(error, exceptions.ObjectLostError):
+        return Setback("an object in Ray's store was lost with its node")
+    if isinstance(error, exceptions.ActorUnschedulableError):
+        return Setback(f"the node for a {role} worker is gone")
+    if isinstance(error, exceptions.ObjectStoreFullError | exceptions.OutOfDiskError):
+        return RunError(
+            "Ray's object store is full; lower sync.offset or data.prompts_per_step, or give it more memory"
+        )
+    # Torch's allocator for main memory raises a plain RuntimeError.
+    if type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error):
+        return RunError(f"a {role} worker ran out of memory; {_TO_LOWER[role]}. {str(error)[:300]}")
+    if isinstance(error, OSError | SafetensorError):
+        return RunError(f"a {role} worker could not read or write a file: {error}")
+    return None
+
+
+async def within(seconds: float, work: Awaitable[T], late: Exception) -> T:
+    """Unlike `asyncio.wait_for`, it takes an answer that came in time while the driver was busy."""
+    task = asyncio.ensure_future(work)
+    try:
+        for timeout in (seconds, 0.2):
+            if (await asyncio.wait([task], timeout=timeout))[0]:
+                return task.result()
+        raise late
+    finally:
+        task.cancel()
+
+
+async def together(*calls: Awaitable[Any]) -> list[Any]:
+    """Like `asyncio.gather`, but the first error ends the other calls too."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel(*tasks)
+
+
+async def cancel(*tasks: asyncio.Future[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """Runs `work` in a thread of its own: the caller's may have an event loop, as in a notebook, and takes signals."""
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+    with closing(loop), ThreadPoolExecutor(1) as executor:
+        try:
+            return executor.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)  # after an interrupt; the executor then waits for the clean-up

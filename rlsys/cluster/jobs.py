@@ -1,0 +1,103 @@
+"""Ray's job service, with a clear message for each way in which it can be out of reach."""
+
+import asyncio
+import logging
+import os
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import aiohttp
+from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobStatus, JobSubmissionClient
+
+from rlsys.errors import InputError, RunError
+
+_SAVING_SECONDS = 600  # that `ray job stop` leaves a job to end its step and save; Ray's default is 3
+_RECONNECTS = 5
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class _Client(JobSubmissionClient):
+    def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
+        """Ray's own client would wait for ever."""
+        return super()._do_request(method, endpoint, timeout=10 if endpoint == "/api/version" else (10, 600), **options)
+
+
+class JobService:
+    def __init__(self, address: str) -> None:
+        address = address if "://" in address else f"http://{address}"
+        self.shown = re.sub(r"://[^/]*@", "://", address)
+        if not address.startswith(("http://", "https://")):
+            raise InputError(f"--address: {self.shown} is not the dashboard's URL, such as http://127.0.0.1:8265")
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        with self._explained(InputError, "--address: "), patch.dict(os.environ):
+            for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # Ray would prefer these to what it is given
+                os.environ.pop(name, None)
+            self._client = _Client(address)
+
+    def submit(self, folder: Path, command: str, hook: str, metadata: Mapping[str, str]) -> str:
+        """Runs `command` in a copy of `folder`, after the function `hook`. Returns the job's id."""
+        env = {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: hook, "RAY_JOB_STOP_WAIT_TIME_S": str(_SAVING_SECONDS)}
+        # Ray leaves folders of some names, such as `venv`, out of an upload.
+        with self._explained(RunError), patch.dict(os.environ, RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES=""):
+            return self._client.submit_job(
+                entrypoint=command,
+                submission_id=f"rlsys-{uuid.uuid4().hex[:12]}",
+                runtime_env={"working_dir": str(folder), "env_vars": env},
+                metadata=dict(metadata),
+            )
+
+    def follow(self, job: str, say: Callable[[str], None]) -> int:
+        """Says each line of the job's log, and returns its exit status."""
+        said = failures = 0
+
+        async def tail() -> None:
+            nonlocal said, failures
+            rest, number = "", 0
+            async for text in self._client.tail_job_logs(job):  # from the start, each time
+                *lines, rest = (rest + text).split("\n")
+                for line in lines:
+                    if (number := number + 1) > said:
+                        said, failures = number, 0
+                        say(_COLOUR.sub("", line))
+
+        with self._explained(RunError, f"lost sight of the job {job}, which may go on: "):
+            while True:
+                try:
+                    asyncio.run(tail())
+                    if (info := self._client.get_job_info(job)).status.is_terminal():
+                        break
+                except (OSError, aiohttp.ClientError, RuntimeError):
+                    if (failures := failures + 1) > _RECONNECTS:
+                        raise
+                time.sleep(2**failures)
+            for line in self._client.get_job_logs(job).rstrip("\n").split("\n")[said:]:
+                say(_COLOUR.sub("", line))
+        if info.status == JobStatus.STOPPED:
+            return 143
+        if info.status == JobStatus.FAILED and not info.driver_exit_code:
+            raise RunError(f"the job {job} failed. Ray says: {info.message}")
+        status = info.driver_exit_code or 0
+        return status if status >= 0 else 128 - status
+
+    @contextmanager
+    def _explained(self, kind: type[Exception], prefix: str = "") -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError:
+            raise kind(
+                f"{prefix}{self.shown} refused the token, or got none. Set RAY_AUTH_MODE=token, and the cluster's "
+                "token in RAY_AUTH_TOKEN or ~/.ray/auth_token"
+            ) from None
+        except (OSError, ValueError, KeyError, RuntimeError, aiohttp.ClientError) as error:
+            cause = re.sub(r"://[^/\s]*@", "://", f"{type(error).__name__}: {error}")[:300]
+            raise kind(
+                f"{prefix}no Ray job service answers at {self.shown} (the dashboard's port, 8265 by default). {cause}"
+            ) from None

@@ -1,0 +1,38 @@
+"""Which keys of a config name files."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from rlsys.config.schema import Config
+from rlsys.functions import file_of, is_function_spec
+
+# A `model` may be a hub name. A `folder` is written to, or is as large as a model.
+Kind = Literal["data", "function", "model", "folder"]
+
+
+def map_paths(config: Config, change: Callable[[str, Kind, str], str]) -> None:
+    """Replaces each path by `change(key, kind, path)`. Of `file.py:function`, the path is the file."""
+    world, drawing = config.world, config.interleaved
+    named: list[tuple[str, Any, Kind]] = [
+        ("run.dir", config.run, "folder"),
+        ("data.train", config.data, "data"),
+        ("data.eval", config.data, "data"),
+        ("model.path", config.model, "model"),
+        ("world.vgg", world, "model"),
+        ("world.instruction_encoder", world, "model"),
+        ("world.cache", world, "folder"),
+        ("world.codec", world, "function" if is_function_spec(world.codec or "") else "folder"),
+        ("interleaved.codec", drawing, "function" if is_function_spec(drawing.codec or "") else "folder"),
+        ("interleaved.layers", drawing, "function"),
+        ("algorithm.advantage", config.algorithm, "function"),
+        ("algorithm.surrogate", config.algorithm, "function"),
+    ]
+    named += [(f"rewards.{index}.fn", reward, "function") for index, reward in enumerate(config.rewards)]
+    for key, section, kind in named:
+        name = key.rpartition(".")[2]
+        if (value := getattr(section, name)) is None:
+            continue
+        if kind != "function":
+            setattr(section, name, change(key, kind, value))
+        elif file := file_of(value):
+            setattr(section, name, f"{change(key, kind, str(file))}:{value.rpartition(':')[2]}")

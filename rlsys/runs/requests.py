@@ -1,0 +1,53 @@
+"""Asking a running job for other numbers of workers, through files in its run folder."""
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from rlsys.errors import InputError, RunError
+from rlsys.files import write_json
+
+_POLL_SECONDS, _PATIENCE = 0.5, 120.0  # NFS may show a new file a minute late
+
+
+class Requests:
+    def __init__(self, run_dir: Path) -> None:
+        self._folder = run_dir
+
+    def ask(self, counts: Mapping[str, int]) -> None:
+        """Returns once the job has accepted them. Raises InputError with its reason if it has not."""
+        request = self._folder / f".scale-{time.time_ns()}-{uuid.uuid4().hex[:8]}.request"
+        answer, deadline = request.with_suffix(".answer"), time.monotonic() + _PATIENCE
+        try:
+            write_json(request, counts)
+            while not answer.exists():
+                if time.monotonic() > deadline:
+                    raise RunError(f"the job in {self._folder} did not answer within {_PATIENCE:g} s")
+                time.sleep(_POLL_SECONDS / 5)
+            if refusal := json.loads(answer.read_bytes()):
+                raise InputError(refusal)
+        finally:
+            request.unlink(missing_ok=True)
+            answer.unlink(missing_ok=True)
+
+    async def serve(self, scale: Callable[[Mapping[str, int]], None]) -> None:
+        while True:
+            for request in sorted(self._folder.glob(".scale-*.request")):
+                with suppress(FileNotFoundError):  # the asker has given up
+                    counts, refusal = json.loads(request.read_bytes()), None
+                    request.unlink()
+                    try:
+                        scale(counts)
+                    except InputError as error:
+                        refusal = str(error)
+                    write_json(request.with_suffix(".answer"), refusal)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def clear(self) -> None:
+        """Those of an earlier job."""
+        for file in self._folder.glob(".scale-*"):
+            file.unlink(missing_ok=True)

@@ -1,0 +1,101 @@
+"""A Ray cluster of several nodes on this machine, on loopback, in a process of its own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+from rlsys.cluster.head import ENVIRONMENT, contained
+
+AUTH = {"RAY_AUTH_MODE": "token"}
+
+
+class Nodes:
+    def __init__(self, process):
+        self._process = process
+        self.address, self.url, self.token, self.logs = self._ask("head")
+
+    def add(self, name, **options):
+        """The node has 100 of a resource of that name."""
+        self._ask("add", name, options)
+
+    def kill(self, name):
+        self._ask("kill", name)
+
+    def get(self, url):
+        url = url if "://" in url else self.url + url
+        request = urllib.request.Request(url, headers={"Authorization": f"Bearer {self.token}"})
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60).read().decode()
+
+    def actors(self):
+        """The dashboard's rows of rlsys's living actors, by name."""
+        answer = json.loads(self.get("/api/v0/actors?detail=1&limit=1000"))["data"]["result"]["result"]
+        return {row["repr_name"]: row for row in answer if row["state"] == "ALIVE" and row["repr_name"]}
+
+    def metrics(self):
+        """All that Prometheus would scrape."""
+        targets = [target for group in json.loads(self.get("/api/prometheus/sd")) for target in group["targets"]]
+        return "\n".join(self.get(f"http://{target}/metrics") for target in targets)
+
+    def _ask(self, *request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+
+@contextmanager
+def cluster(env=None):
+    """With a head that offers no cores, and no other node yet."""
+    # Cards that no machine has, for nodes that claim some.
+    env = os.environ | ENVIRONMENT | AUTH | {"CUDA_VISIBLE_DEVICES": "90,91"} | (env or {})
+    env |= {"RAY_metrics_report_interval_ms": "3000", "RAY_health_check_period_ms": "1000"}
+    # The paths of Ray's sockets have a limit.
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as short, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))  # a head that `ray.init` did not start reports even that it will not report
+        env["RAY_USAGE_STATS_REPORT_URL"] = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": short}
+        process = subprocess.Popen([sys.executable, "-P", __file__], env=env | {"RAY_TMPDIR": short}, **options)
+        try:
+            yield Nodes(process)
+        finally:
+            process.communicate()
+
+
+def until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return value
+
+
+def _serve():
+    from ray.cluster_utils import Cluster
+
+    answers, nodes, small = os.fdopen(os.dup(1), "w"), {}, {"object_store_memory": 300 << 20, "num_gpus": 0}
+    os.dup2(2, 1)
+    ray = Cluster(shutdown_at_exit=False)
+    for command, *arguments in map(json.loads, sys.stdin):
+        answer = None
+        if command == "head":
+            head = ray.add_node(num_cpus=0, dashboard_host="127.0.0.1", dashboard_port=0, **small)
+            token = os.environ.get("RAY_AUTH_TOKEN") or Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
+            answer = ray.address, f"http://{head.webui_url}", token, head.get_logs_dir_path()
+        elif command == "add":
+            name, options = arguments
+            ports = {"dashboard_agent_listen_port": 0}
+            nodes[name] = ray.add_node(**small | ports | {"num_cpus": 1, "resources": {name: 100}} | options)
+        else:
+            ray.remove_node(nodes.pop(arguments[0]), allow_graceful=False)
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    with contained():
+        _serve()
+    os._exit(0)
