@@ -8,7 +8,7 @@ BIN := .venv/bin
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("rlsys needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench,world,lpips,digits,lora]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench,world,lpips,digits,lora,hub,math,tensorboard,wandb]'
 	touch $@
 
 .venv-vllm: .venv-vllm/.installed

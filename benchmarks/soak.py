@@ -35,7 +35,7 @@ def write_job(folder, steps, address):
         "rollout": {"group_size": GROUP, "max_new_tokens": 4},
         "optimizer": {"lr": 0.001},
         "sync": {"offset": 1},
-        "cluster": {"address": address, "learner": {"resources": {"spot": 1}}},
+        "cluster": {"address": address, "reward": {"workers": 1}, "learner": {"resources": {"spot": 1}}},
     }
     (folder / "job.yaml").write_text(yaml.safe_dump(job))
     return folder / "job.yaml"

@@ -1,4 +1,5 @@
-# Virtual machines on AWS, through Ray's cluster launcher. Fill in the image, FILE_SYSTEM and YOUR_ADDRESS.
+# Virtual machines on AWS, through Ray's cluster launcher. Fill in the image, FILE_SYSTEM, and a SECURITY_GROUP that
+# admits its own members and your SSH alone. The group that Ray would make opens SSH to everyone.
 #   export RAY_AUTH_MODE=token && ray get-auth-token --generate
 #   ray up deploy/launcher.yaml && ray dashboard deploy/launcher.yaml   # forwards the dashboard over SSH
 cluster_name: rlsys
@@ -7,9 +8,6 @@ idle_timeout_minutes: 5
 provider:
   type: aws
   region: us-west-2
-  security_group:
-    GroupName: rlsys
-    IpPermissions: [{FromPort: 22, ToPort: 22, IpProtocol: TCP, IpRanges: [{CidrIp: YOUR_ADDRESS/32}]}]
 auth: {ssh_user: ubuntu}
 docker:
   image: rlsys:cuda
@@ -26,15 +24,18 @@ head_node_type: head
 available_node_types:
   head:
     resources: {CPU: 0}
-    node_config: {InstanceType: m6i.xlarge, BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]}
+    node_config: &machine
+      InstanceType: m6i.xlarge
+      SecurityGroupIds: [SECURITY_GROUP]
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   cpu:
     max_workers: 8
     resources: {cpu_node: 100}
-    node_config: {InstanceType: r6i.4xlarge, BlockDeviceMappings: *disk}
+    node_config: {<<: *machine, InstanceType: r6i.4xlarge}
   gpu:
     max_workers: 4
     resources: {}
-    node_config: {InstanceType: p5.48xlarge, BlockDeviceMappings: *disk}
+    node_config: {<<: *machine, InstanceType: p5.48xlarge}
 head_start_ray_commands:
   - ray stop
   - ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml

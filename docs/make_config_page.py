@@ -47,13 +47,13 @@ def page():
     sections, shared = {}, vars(RoleConfig())
     for key, spec, value in leaves(Config(rewards=[RewardConfig()])):
         # The roles have the same keys, so one stands for all.
-        if key.startswith(("cluster.reference.", "cluster.reward.", "cluster.learner.")) and spec.name in shared:
+        if key.startswith(("cluster.reference.", "cluster.reward", "cluster.learner.")) and spec.name in shared:
             continue
         key = key.replace("cluster.rollout.", "cluster.ROLE.")
         sections.setdefault(key.partition(".")[0].replace("[0]", " (a list)"), []).append(row(key, spec, value))
     head = "| key | default | valid | meaning |\n|---|---|---|---|\n"
     tables = "".join(f"\n## {name}\n\n{head}{''.join(rows)}" for name, rows in sections.items())
-    return f"{INTRODUCTION}{tables}\nROLE is `rollout`, `reference`, `reward` or `learner`.\n"
+    return f"{INTRODUCTION}{tables}\nROLE is `rollout`, `reference`, `reward`, `reward_model` or `learner`.\n"
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rlsys.api import TrainResult, check, evaluate, export, train
     from rlsys.config import Config
     from rlsys.config.loading import load_config
+    from rlsys.environments import Environment, Reply
     from rlsys.policies.interleaved import BitLayers
     from rlsys.rewards.function import RewardFunction
     from rlsys.vision.image_codec import ImageCodec
@@ -20,8 +21,10 @@ __version__ = "0.1.0"
 __all__ = [
     "BitLayers",
     "Config",
+    "Environment",
     "ImageCodec",
     "InputError",
+    "Reply",
     "RewardFunction",
     "RunError",
     "TrainResult",
@@ -37,6 +40,8 @@ __all__ = [
 _HOMES = {
     "BitLayers": "policies.interleaved",
     "Config": "config",
+    "Environment": "environments",
+    "Reply": "environments",
     "ImageCodec": "vision.image_codec",
     "load_config": "config.loading",
     "RewardFunction": "rewards.function",

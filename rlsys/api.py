@@ -1,5 +1,6 @@
 """What the commands do, as functions."""
 
+import asyncio
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from rlsys.cluster.placement import Node, Placement, check_store, place, store_b
 from rlsys.cluster.workers import Workers
 from rlsys.config import Config
 from rlsys.config.loading import load_config, load_saved, reload_config
-from rlsys.config.secrets import hiding_secrets
+from rlsys.config.secrets import find_secrets, hiding_secrets
 from rlsys.errors import InputError
 from rlsys.learner.storage import export_model
 from rlsys.loop import Loop
@@ -23,8 +24,11 @@ from rlsys.plan import Plan, make_plan
 from rlsys.reporting.events import Events
 from rlsys.reporting.overview import describe
 from rlsys.reporting.pictures import write_pictures
-from rlsys.reporting.rows import control_metrics, eval_metrics, eval_sample_rows
+from rlsys.reporting.recorder import Recorder
+from rlsys.reporting.rows import control_metrics, eval_metrics, eval_sample_rows, pass_metrics
 from rlsys.reporting.terminal import Terminal
+from rlsys.reporting.trackers import check_trackers, trackers
+from rlsys.rewards.trial import try_rewards
 from rlsys.rollout.engines import require_vllm
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.logs import EVAL_SAMPLES, METRICS
@@ -41,14 +45,18 @@ class TrainResult:
 
 
 def check(config: ConfigSource) -> None:
-    """Validates config, model, data, rewards and run folder, and prints the plan. Starts no Ray and no run."""
-    with hiding_secrets(config := _config(config)):
-        _show(make_plan(config), RunFolder(config.run.dir), Terminal())
+    """Validates config, model, data and run folder, prints the plan, and tries each reward. Starts no Ray."""
+    with hiding_secrets(find_secrets(config := _config(config))):
+        _show(plan := make_plan(config), RunFolder(config.run.dir), terminal := Terminal())
+        scored = plan.held_out if config.algorithm.supervised else plan.train
+        prompts = [scored[row] for row in range(min(3, len(scored)))]
+        if prompts and (tried := try_rewards(plan.config, prompts, plan.background)):
+            terminal.facts(tried)
 
 
 def train(config: ConfigSource) -> TrainResult:
     """Trains, or resumes, the run in `run.dir`. After Ctrl-C or SIGTERM it saves and raises KeyboardInterrupt."""
-    with hiding_secrets(config := _config(config)):
+    with hiding_secrets(find_secrets(config := _config(config))):
         return _train(make_plan(config))
 
 
@@ -58,11 +66,11 @@ def _train(plan: Plan) -> TrainResult:
     _show(plan, folder, terminal)
     tell = Events(plan.config, terminal, folder.logs)
 
-    async def attempt(workers: Workers) -> int:
-        resumed, stop.training = folder.rewind(tell), True
+    async def attempt(workers: Workers, recorder: Recorder) -> int:
+        resumed, stop.training = await asyncio.to_thread(folder.rewind, tell), True
         try:
             with terminal.progress(resumed.step if resumed else 0, run.steps):
-                return await Loop(plan, workers, folder, terminal).run(resumed, stop)
+                return await Loop(plan, workers, folder, recorder).run(resumed, stop)
         finally:
             folder.checkpoints.distrust()  # after a setback, the last one may be days old
 
@@ -71,14 +79,17 @@ def _train(plan: Plan) -> TrainResult:
         if folder.is_exported(run.steps) and resumed and resumed.step == run.steps:
             terminal.say("This run is finished. Raise run.steps to go on, or choose another run.dir.")
         else:
-            with _workers(plan, plan.roles, tell) as workers, stop.listening():
-                step = run_to_end(workers.run(lambda: attempt(workers)))
+            with trackers(plan.config, plan.identity["started"]) as tracks:
+                recorder = Recorder(plan.config, folder, terminal, tracks)
+                with _workers(plan, plan.roles, tell) as workers, stop.listening():
+                    step = run_to_end(workers.run(lambda: attempt(workers, recorder)))
+            recorder.report()
             if stop.number is not None and step < run.steps:
                 raise Stopped(stop.number, f"Saved step {step}. The same command resumes.")
         metrics = folder.logs.read(METRICS)
         if evaluated := [row for row in metrics if "eval/reward" in row]:
             terminal.results([evaluated[0], evaluated[-1]], folder.logs.read(EVAL_SAMPLES), plan.held_out)
-    terminal.say(f"The trained model is in {folder.model}")
+    terminal.say(f"The trained model is in {folder.model}, and the report in {folder.report}")
     return TrainResult(folder.path, folder.model, metrics)
 
 
@@ -90,28 +101,30 @@ def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]
     It uses the checkpoint of `step` in `run.dir`, where 0 is `model.path` itself. By default that is the newest
     checkpoint if the folder holds a run that started from `model.path`, and otherwise 0.
     """
-    with hiding_secrets(config := _config(config)):
+    with hiding_secrets(find_secrets(config := _config(config))):
         return _evaluate(make_plan(config), step, Terminal())
 
 
-def _evaluate(plan: Plan, step: int | None, terminal: Terminal) -> dict[str, Any]:
+def _evaluate(plan: Plan, wanted: int | None, terminal: Terminal) -> dict[str, Any]:
     if not plan.held_out:
         raise InputError("data.eval: is required, to have something to evaluate")
     folder = RunFolder(plan.config.run.dir)
-    checkpoint = folder.trained_from(plan.identity, step)
+    checkpoint = folder.trained_from(plan.identity, wanted)
     weights = checkpoint.path if checkpoint else None
+    step = checkpoint.step if checkpoint else 0
     terminal.say(f"Evaluating {weights or plan.config.model.path}")
 
     async def attempt() -> tuple[list[ScoredGroup], Any]:
         evaluator, controlled = Evaluator(plan, workers), plan.config.is_world and plan.config.eval.controls
-        groups = await evaluator.evaluate(None)
-        return groups, await evaluator.controls(groups) if controlled else {}
+        groups = await evaluator.evaluate(None, step)
+        return groups, await evaluator.controls(groups, step) if controlled else {}
 
-    with _workers(plan, ("rollout", "reward"), Events(plan.config, terminal), weights) as workers:
+    roles = [role for role in plan.roles if role not in ("learner", "reference")]
+    with _workers(plan, roles, Events(plan.config, terminal), weights) as workers:
         groups, controls = run_to_end(workers.run(attempt))
-    row = {"step": checkpoint.step if checkpoint else 0} | eval_metrics(groups) | control_metrics(controls)
-    terminal.results([row], list(eval_sample_rows(groups, row["step"])), plan.held_out)
-    if write_pictures(pictures := folder.pictures(row["step"], plan.identity), groups):
+    row = {"step": step} | eval_metrics(groups) | pass_metrics(groups, plan.config.eval) | control_metrics(controls)
+    terminal.results([row], list(eval_sample_rows(groups, step)), plan.held_out)
+    if write_pictures(pictures := folder.pictures(step, plan.identity), groups):
         terminal.say(f"Pictures are in {pictures}")
     return row
 
@@ -142,7 +155,7 @@ def _config(source: ConfigSource) -> Config:
 
 
 def _show(plan: Plan, folder: RunFolder, terminal: Terminal) -> None:
-    config = plan.config
+    check_trackers(config := plan.config)
     resources = {role: f"{getattr(config.cluster, role).workers} on the cluster" for role in plan.roles}
     if is_embedded(config.cluster.address):
         require_vllm(config)

@@ -3,13 +3,16 @@
 import argparse
 import io
 import json
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
 
 import rlsys
 from rlsys.errors import InputError, RunError, printable
+from rlsys.examples import copy_recipe, listing
 from rlsys.preparation.commands import KINDS, add_commands, run_command
 from rlsys.signals import Stopped
 
@@ -46,6 +49,15 @@ def _dispatch(arguments: argparse.Namespace, more_overrides: list[str]) -> int |
         return scale(arguments.run_dir, counts, arguments.address)
     if command in KINDS:
         run_command(arguments)
+    elif command == "report":
+        from rlsys.reporting.commands import report
+
+        print(printable(str(report(arguments.run_dirs, arguments.output))))
+    elif command == "recipes" and arguments.name:
+        copy_recipe(arguments.name, folder := Path(arguments.folder or arguments.name))
+        print(printable(f"Copied. Train it with: rlsys train {shlex.quote(str(folder / 'recipe.yaml'))}"))
+    elif command == "recipes":
+        print(listing())
     elif command == "export":
         rlsys.export(arguments.run_dir, arguments.destination, step=arguments.step, merge=arguments.merge)
     elif command == "eval":
@@ -63,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose in {
         "train": "train, or resume the run in run.dir",
-        "check": "validate config, data and rewards, and print the plan, without starting Ray",
+        "check": "validate config and data, print the plan and try the rewards, without starting Ray",
         "eval": "score data.eval, and print the metrics as JSON",
         "submit": "train on a Ray cluster, through its job service",
     }.items():
@@ -93,5 +105,13 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("destination", metavar="NEW_FOLDER")
     export.add_argument("--step", type=int, help="the checkpoint (default: the newest)")
     export.add_argument("--merge", action="store_true", help="a LoRA run's whole model, in place of its adapter")
+    purpose = "write one HTML page of the curves and samples of one or more runs"
+    report = commands.add_parser("report", help=purpose, description=purpose)
+    report.add_argument("run_dirs", metavar="RUN_DIR", nargs="+")
+    report.add_argument("-o", "--output", metavar="FILE", help="default: report.html, for one run in its folder")
+    purpose = "list the shipped recipes, or copy one out as a starting point"
+    recipes = commands.add_parser("recipes", help=purpose, description=purpose)
+    recipes.add_argument("name", metavar="NAME", nargs="?")
+    recipes.add_argument("folder", metavar="NEW_FOLDER", nargs="?", help="default: NAME")
     add_commands(commands.add_parser)
     return parser

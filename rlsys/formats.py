@@ -22,7 +22,7 @@ def read_versioned(file: Path, newest: int, key: str = "run.dir") -> dict[str, A
     try:
         content = json.loads(file.read_bytes())
         version = content["format_version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{key}: {file} is missing or damaged ({type(error).__name__}: {error})") from None
     if version not in range(1, newest + 1):
         raise InputError(f"{key}: {file} has format {version}, and this rlsys reads up to {newest}; upgrade rlsys")

@@ -4,8 +4,10 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,9 +15,13 @@ from typing import Any
 from rlsys.errors import InputError
 
 
+def is_url(spec: str) -> bool:
+    return spec.startswith(("http://", "https://"))
+
+
 def is_function_spec(spec: str) -> bool:
     source, _, name = spec.rpartition(":")
-    return bool(source) and name.isidentifier()
+    return bool(source) and name.isidentifier() and not is_url(spec)
 
 
 def file_of(spec: str) -> Path | None:
@@ -40,6 +46,18 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
     if not callable(function):
         raise InputError(f"{key}: {source} has no function {name!r}")
     return function
+
+
+def named_arguments(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that it names, or all if it takes `**kwargs`."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in offered.items() if takes_any or name in parameters}
+
+
+def what_it_raised(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"raised {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
 
 
 def local_imports(start: Path, names: Iterable[str] | None = None) -> list[Path]:

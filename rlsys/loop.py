@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from itertools import islice
+from contextlib import ExitStack
 from typing import Any
 
 from rlsys.cluster.calls import cancel
@@ -13,20 +13,18 @@ from rlsys.cluster.learners import Learners
 from rlsys.cluster.workers import Workers
 from rlsys.outcomes import Batch
 from rlsys.plan import Plan
-from rlsys.reporting.pictures import write_pictures
-from rlsys.reporting.rows import batch_metrics, eval_metrics, eval_sample_rows, sample_rows, search_rows
-from rlsys.reporting.terminal import Terminal
+from rlsys.reporting.recorder import Recorder
+from rlsys.reporting.rows import batch_metrics, eval_metrics, pass_metrics
 from rlsys.runs.checkpoints import Checkpoint
 from rlsys.runs.folder import RunFolder
-from rlsys.runs.logs import EVAL_SAMPLES, METRICS, SAMPLES, SEARCHES
 from rlsys.timing import Stopwatch
 
 
 class Loop:
     """Batch b is trained by version b of the weights, in step b + 1."""
 
-    def __init__(self, plan: Plan, workers: Workers, folder: RunFolder, terminal: Terminal) -> None:
-        self._plan, self._folder, self._terminal = plan, folder, terminal
+    def __init__(self, plan: Plan, workers: Workers, folder: RunFolder, recorder: Recorder) -> None:
+        self._plan, self._folder, self._recorder = plan, folder, recorder
         self._run, self._schedule = plan.config.run, plan.config.schedule
         self._collector, self._learners = Collector(plan, workers), Learners(workers.ranks)
         self._evaluator, self._monitor = Evaluator(plan, workers), workers.monitor
@@ -47,11 +45,10 @@ class Loop:
                     step += 1
                     with watch.phase("publish"):
                         await self._learners.keep_only(self._schedule.needed(step))
-                self._log_samples(SAMPLES, sample_rows(batch, step, advantages))
-                self._log_samples(SEARCHES, search_rows(batch, step))
-                held_out = await self._evaluate(step, watch) if self._due(step, self._run.eval_every) else {}
+                self._recorder.batch(step, batch, advantages)
+                held_out = await self._evaluate(step, watch) if self._run.due(step, self._run.eval_every) else {}
                 self._log(step, batch_metrics(batch, step) | learned | held_out, batch.seconds | watch.seconds)
-                if (stopping := should_stop()) or self._due(step, self._run.checkpoint_every):
+                if (stopping := should_stop()) or self._run.due(step, self._run.checkpoint_every):
                     await self._save(step)
                 if stopping:
                     break
@@ -85,26 +82,20 @@ class Loop:
         if not self._plan.held_out:
             return {}
         with watch.phase("eval"):
-            groups = await self._evaluator.evaluate(await self._learners.publish(step))
+            groups = await self._evaluator.evaluate(await self._learners.publish(step), step)
             given = [demonstrate(self._plan.config, p, step) for p in self._plan.held_out if p.target is not None]
             loss = {"eval/loss": await self._learners.loss(given)} if given else {}
-            write_pictures(self._folder.pictures(step), groups)
-        self._log_samples(EVAL_SAMPLES, eval_sample_rows(groups, step))
-        return eval_metrics(groups) | loss
+            self._recorder.evaluation(step, groups)
+        return eval_metrics(groups) | pass_metrics(groups, self._plan.config.eval) | loss
 
     async def _save(self, step: int) -> None:
-        with self._folder.checkpoints.writing(step, self._run.keep_checkpoints) as checkpoint:
+        with ExitStack() as stack:
+            checkpoint = stack.enter_context(self._folder.checkpoints.writing(step, self._run.keep_checkpoints))
             await self._learners.save(checkpoint, self._schedule.needed(step))
             checkpoint.log_sizes = self._folder.logs.flush()
-
-    def _due(self, step: int, every: int) -> bool:
-        return step == self._run.steps or (every > 0 and step % every == 0)
+            await asyncio.to_thread(stack.pop_all().close)  # it reads every file through, while workers need feeding
 
     def _log(self, step: int, metrics: dict[str, Any], seconds: dict[str, float]) -> None:
         row = {"step": step} | metrics | {f"time/{phase}": seconds[phase] for phase in sorted(seconds)}
-        self._folder.logs.append(METRICS, [row])
         self._monitor.step(row)
-        self._terminal.step(row, brief=not self._due(step, self._run.print_every))
-
-    def _log_samples(self, log: str, rows: Any) -> None:
-        self._folder.logs.append(log, islice(rows, self._run.max_logged_samples))
+        self._recorder.step(row)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlsys.trajectory import Group, Pixels, Prompt
 
+EXAMPLES = 3  # groups of a batch that the report shows
 _TIE = 1e-6
 
 
@@ -17,7 +18,8 @@ class Completion:
 
 
 def completions_of(group: Group) -> list[Completion]:
-    return [Completion(t.text, t.count(), t.truncated) for t in group.trajectories]
+    texts = ("\n".join(f"{m['role']}: {m['content']}" for m in t.turns) or t.text for t in group.trajectories)
+    return [Completion(text, t.count(), t.truncated) for text, t in zip(texts, group.trajectories, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class ScoredGroup:
     diagnostics: Mapping[str, Any] = field(default_factory=dict)  # the proposer's
     measures: Mapping[str, float] = field(default_factory=dict)  # of a held-out video
     pixels: Pixels | None = None
+    logged: Mapping[str, list[float]] = field(default_factory=dict)  # the rewards' own metrics, as REWARD/NAME
+    extras: Mapping[str, list[Any]] = field(default_factory=dict)  # and their values for each trajectory
 
     @property
     def tied(self) -> bool:

@@ -1,6 +1,6 @@
 """Everything that can be checked and worked out before Ray starts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
@@ -17,6 +17,8 @@ from rlsys.policies.loading import empty_policy
 from rlsys.policies.model_config import model_kind
 from rlsys.rewards.function import load_rewards
 from rlsys.rewards.measures import check_measures
+from rlsys.rewards.trial import made_up
+from rlsys.rollout.dialogues import check_environment
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.identity import run_identity
 from rlsys.trajectory import Prompt
@@ -25,13 +27,15 @@ from rlsys.trajectory import Prompt
 @dataclass(frozen=True)
 class Plan:
     config: Config  # with all that follows from the model and the data filled in
-    train: list[Prompt]
+    train: Sequence[Prompt]
     held_out: list[Prompt]
     parameters: int
     published: int  # parameters in a version of the weights
     identity: dict[str, Any]
     background: np.ndarray | None = None  # of a world model's episodes
     notes: Mapping[str, str] = field(default_factory=dict)
+    longest: int = 0  # tokens in a prompt, of those that are in memory
+    async_rewards: tuple[int, ...] = ()  # by index
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -39,6 +43,7 @@ class Plan:
         algorithm = self.config.algorithm
         generates = bool(self.held_out) or not algorithm.supervised
         needed = {"rollout": generates, "reference": algorithm.reference.beta, "reward": generates}
+        needed["reward_model"] = generates and any(reward.model for reward in self.config.rewards)
         return ("learner", *(role for role in needed if needed[role]))
 
 
@@ -57,13 +62,23 @@ def make_plan(config: Config) -> Plan:
     data = (
         load_scenes(config, folder) if config.is_world else load_texts(config, folder, datetime.fromisoformat(started))
     )
-    scored = {"train": [] if config.algorithm.supervised else data.train, "eval": data.held_out}
+    scored = {"train": [] if config.algorithm.supervised else data.sample, "eval": data.held_out}
     for split, prompts in scored.items():
-        for reward in rewards if prompts else ():
-            reward.check(prompts, f"data.{split}: {getattr(config.data, split)}")
-    identity = run_identity(data.config, {**data.fingerprints, "model.path": model_fingerprint(folder)})
+        if prompts:
+            source, offer = f"data.{split}: {getattr(config.data, split)}", made_up(config, prompts[0], data.background)
+            check_environment(config, prompts[0])
+            for reward in rewards:
+                reward.check(offer, source)
+                reward.check_answers((replace(offer, prompt=prompt) for prompt in prompts), source)
+    models = {f"rewards[{at}].model": locate_model(own.model) for at, own in enumerate(config.rewards) if own.model}
+    prints = {key: model_fingerprint(own) for key, own in (models | {"model.path": folder}).items()}
+    identity = run_identity(data.config, {**data.fingerprints, **prints})
     published = parameters
     if config.lora.rank:
         published = sum(parameter.numel() for parameter in empty_policy(config).trained_parameters().values())
     identity |= {"started": started}
-    return Plan(data.config, data.train, data.held_out, parameters, published, identity, data.background, data.notes)
+    return Plan(
+        *(data.config, data.train, data.held_out, parameters, published, identity, data.background, data.notes),
+        longest=max(len(prompt.tokens) for prompt in (*data.sample, *data.held_out)),
+        async_rewards=tuple(index for index, reward in enumerate(rewards) if reward.is_async),
+    )

@@ -69,15 +69,27 @@ class Prompt:
     id: PromptId
     tokens: np.ndarray  # [length]
     content: str | Messages
-    columns: Mapping[str, Any]  # only rewards may see these
+    columns: Mapping[str, Any]  # only rewards and environments may see these
     scene: Scene | None = None
     clip: Clip | None = None
     target: Segment | np.ndarray | None = None  # for supervised training; a scene's is codes [horizon, codes a frame]
     pictures: tuple[Picture, ...] = ()
     marked: np.ndarray | None = None  # with images: the tokens before each image's mark is expanded, for vLLM
 
-    def request(self, seed: int) -> Request:
-        return Request(self.id, self.tokens, seed, self.scene, self.pictures, self.marked)
+    @property
+    def text(self) -> str:
+        """For a person to read."""
+
+        def words(content: Any) -> str:
+            return "".join(p.get("text") or "<image>" for p in content) if isinstance(content, list) else content or ""
+
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(f"{m['role']}: " * (len(self.content) > 1) + words(m.get("content")) for m in self.content)
+
+    def request(self, seed: int, *, with_row: bool = False) -> Request:
+        row = {**self.columns, "prompt": self.content} if with_row else {}
+        return Request(self.id, self.tokens, seed, self.scene, self.pictures, self.marked, row)
 
 
 @dataclass(frozen=True)
@@ -90,6 +102,7 @@ class Request:
     scene: Scene | None = None
     pictures: tuple[Picture, ...] = ()
     marked: np.ndarray | None = None
+    row: Mapping[str, Any] = field(default_factory=dict)  # for an environment
 
 
 @dataclass(frozen=True)
@@ -137,8 +150,10 @@ class Trajectory:
     """One candidate."""
 
     segments: tuple[Segment, ...]
-    text: str = ""
+    text: str = ""  # of the last turn
     truncated: bool = False
+    turns: Messages = field(default_factory=list)  # with an environment: the policy's, and the observations
+    environment_reward: float = 0.0
 
     def count(self, kind: str | None = None) -> int:
         """The number of steps of one kind, or of all kinds."""

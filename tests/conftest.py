@@ -50,6 +50,7 @@ def settings(model, tmp_path_factory):
         "rollout": {"group_size": 4, "max_new_tokens": 6},
         # A wide epsilon, or AdamW would blow the rounding noise of a zero gradient up to a full step.
         "optimizer": {"lr": 0.01, "eps": 1e-3},
+        "cluster": {"reward": {"workers": 1}},
     }
 
 

@@ -51,7 +51,7 @@ def test_check_prints_the_plan_and_writes_nothing(job, capsys, tmp_path):
         ("rewards.0.fn=nowhere.py:f", "rewards[0].fn: no file"),
         ("rewards.0.fn=exact", "rewards[0].fn: 'exact' is not built in"),
         ("rewards.0.fn=dir/mine.py", "rewards[0].fn: 'dir/mine.py' is not built in"),
-        ("rewards.0.fn=http://localhost:80/score", "rewards[0].fn: 'http://localhost:80/score' is not built in"),
+        ("rewards.0.fn=ftp://judge/score", "rewards[0].fn: 'ftp://judge/score' is not built in"),
         ("algorithm.advantage=math:floor", "algorithm.advantage: a trial call failed"),
         ("algorithm.advantage=torch:sum", "algorithm.advantage: "),
         ("cluster.learner.gpus=1", "cluster.learner.gpus: the job asks for 1 GPUs"),

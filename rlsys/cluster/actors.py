@@ -15,6 +15,7 @@ import numpy as np
 import ray
 
 from rlsys.config import Config
+from rlsys.config.secrets import hiding_secrets
 from rlsys.errors import InputError
 from rlsys.functions import search_also
 from rlsys.outcomes import completions_of
@@ -54,6 +55,7 @@ class Surroundings:
     search_path: list[str]  # so that a `module:function` which the driver could import is found here too
     environment: dict[str, str]
     marker: Path | None
+    secrets: dict[str, str]  # to be kept out of errors, which Ray shows in the dashboard
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class _Actor:
             )
         search_also(*surroundings.search_path)
         os.environ.update(surroundings.environment)
+        self._secrets = surroundings.secrets
         return Site(ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))
 
     def use_threads(self, threads: int) -> None:
@@ -133,7 +136,8 @@ class RolloutActor(_Actor):
             self._loaded = None
             worker.load(weights.version, _one_by_one(weights.buckets))
             self._loaded = weights.buckets[0].hex()
-        groups = worker.generate(requests, evaluation=evaluation)
+        with hiding_secrets(self._secrets):
+            groups = worker.generate(requests, evaluation=evaluation)
         objects = (part for group in groups for part in (replace(group, pixels=None), group.pixels))
         return [(completions_of(group), group.diagnostics) for group in groups], *objects
 
@@ -154,22 +158,21 @@ class ReferenceActor(_Actor):
 
 
 class RewardActor(_Actor):
-    def start(self, config: Config, background: np.ndarray | None) -> Started:
+    def start(self, config: Config, background: np.ndarray | None, role: str) -> Started:
         from rlsys.rewards.worker import RewardWorker
 
-        self._worker = RewardWorker(config, background)
+        self._worker = RewardWorker(config, background, role)
         return _started()
 
-    def score(self, index: int, prompt: Prompt, group: Group, pixels: Pixels | None, seed: int) -> list[float | None]:
-        return self._worker.score(index, prompt, replace(group, pixels=pixels), seed)
+    def score(self, index: int, given: Sequence[tuple[Prompt, Any, Any]], seed: int, state: Any) -> list[Any]:
+        """Each prompt comes with its group and its pixels, or with references to them."""
+        fetched = ([ray.get(part) if isinstance(part, ray.ObjectRef) else part for part in own] for own in given)
+        groups = [(prompt, replace(group, pixels=pixels)) for prompt, group, pixels in fetched]
+        with hiding_secrets(self._secrets):
+            return self._awake().score(index, groups, seed, state)
 
     def measure(self, prompt: Prompt, pixels: Pixels) -> dict[str, float]:
-        return self._worker.measure(prompt, pixels)
-
-    def rest(self) -> None:
-        """A reward's model is small, and stays."""
-        if torch := sys.modules.get("torch"):
-            torch.cuda.empty_cache()
+        return self._awake().measure(prompt, pixels)
 
 
 class LearnerActor(_Actor):
@@ -216,3 +219,4 @@ class LearnerActor(_Actor):
 
 
 ACTORS = {"rollout": RolloutActor, "reference": ReferenceActor, "reward": RewardActor, "learner": LearnerActor}
+ACTORS["reward_model"] = RewardActor

@@ -1,6 +1,7 @@
 """Waiting for actors: what can be recovered from, and the other errors as users should see them."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -17,8 +18,10 @@ _TO_LOWER = {
     "rollout": "lower rollout.max_sequences, or with vLLM rollout.vllm.gpu_memory_utilization",
     "reference": "lower model.micro_batch_tokens",
     "reward": "lower cluster.reward.workers",
+    "reward_model": "lower rollout.max_new_tokens, or give cluster.reward_model cards of its own",
     "learner": "lower model.micro_batch_tokens, or set model.activation_checkpointing or cluster.learner.offload",
 }
+_FAULT = re.compile("CUDA error|Executor failed|died unexpectedly")
 
 
 class WorkerLost(Exception):
@@ -63,6 +66,8 @@ def _explain(error: BaseException, role: str) -> Exception | None:
     # Torch's allocator for main memory raises a plain RuntimeError.
     if type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error):
         return RunError(f"a {role} worker ran out of memory; {_TO_LOWER[role]}. {str(error)[:300]}")
+    if type(error).__name__ in ("AcceleratorError", "EngineDeadError") or _FAULT.search(str(error)):
+        return WorkerLost(f"lost its card or a shard ({str(error)[:200]})")
     if isinstance(error, OSError | SafetensorError):
         return RunError(f"a {role} worker could not read or write a file: {error}")
     return None

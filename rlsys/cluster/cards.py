@@ -9,7 +9,7 @@ from rlsys.errors import InputError
 # Over half a card, so that no two ranks land on one, which NCCL refuses.
 _SHARED_LEARNER_GPUS = 0.6
 # Who joins the learners on their cards, as these get shorter. Rollout gains most from cards of its own.
-_GUESTS = ((), ("reference", "reward"), ("reference", "reward", "rollout"))
+_GUESTS = ((), ("reference", "reward", "reward_model"), ("reference", "reward", "reward_model", "rollout"))
 
 
 def shards(config: Config, role: str) -> int:

@@ -11,7 +11,7 @@ from rlsys.cluster.generation import demonstrate, generate, work_units
 from rlsys.cluster.scoring import Generated, Scorer
 from rlsys.cluster.workers import Workers
 from rlsys.data.order import PromptOrder
-from rlsys.outcomes import Batch, ScoredGroup
+from rlsys.outcomes import EXAMPLES, Batch, ScoredGroup
 from rlsys.plan import Plan
 from rlsys.seeding import Stream, stream_seed
 from rlsys.timing import Stopwatch
@@ -22,6 +22,7 @@ from rlsys.trajectory import Prompt
 class _Job:
     """What the work units of one batch have in common."""
 
+    batch: int
     weights: Published | None
     watch: Stopwatch = field(default_factory=Stopwatch)
     replaced: int = 0
@@ -30,12 +31,12 @@ class _Job:
 class Collector:
     def __init__(self, plan: Plan, workers: Workers) -> None:
         self._plan, self._config, self._pools = plan, plan.config, workers.pools
-        self._scorer = Scorer(plan.config, workers.pools)
+        self._scorer = Scorer(plan, workers.pools)
         data = plan.config.data
         self._order = PromptOrder(len(plan.train), data.prompts_per_step, plan.config.run.seed, shuffle=data.shuffle)
 
     async def collect(self, batch: int, weights: Published) -> Batch:
-        config, job = self._config, _Job(weights)
+        config, job = self._config, _Job(batch, weights)
         units = work_units(config, self._pools["rollout"], config.data.prompts_per_step, evaluation=False)
         parts = await together(*(self._unit(job, batch, slots) for slots in units))
         groups = [group for scored, _ in parts for group in scored]
@@ -44,7 +45,7 @@ class Collector:
 
     async def demonstrate(self, batch: int) -> Batch:
         """A batch of supervised training."""
-        job, slots = _Job(None), range(self._config.data.prompts_per_step)
+        job, slots = _Job(batch, None), range(self._config.data.prompts_per_step)
         groups = [demonstrate(self._config, prompt, batch) for prompt, _ in self._draw(batch, slots, 0)]
         references = await self._refer(job, [group.ref for group in groups])
         return Batch(batch, groups, references or None, 0, job.watch.seconds)
@@ -67,6 +68,9 @@ class Collector:
             self._refer(job, [generated[slot].ref for slot in slots]),
         )
         settled |= zip(waiting, scored, strict=True)
+        for slot in slots if self._config.run.shows_examples(batch + 1) else ():
+            if slot < EXAMPLES:
+                settled[slot] = await self._scorer.with_pixels(settled[slot], generated[slot])
         return [[settled[slot] for slot in slots], references]
 
     def _draw(self, batch: int, slots: Sequence[int], attempt: int) -> list[tuple[Prompt, int]]:
@@ -76,7 +80,7 @@ class Collector:
 
     async def _generate(self, job: _Job, seeded: Sequence[tuple[Prompt, int]]) -> list[Generated]:
         with job.watch.phase("rollout"):
-            return await generate(self._pools["rollout"], seeded, job.weights, evaluation=False)
+            return await generate(self._config, self._pools["rollout"], seeded, job.weights, evaluation=False)
 
     async def _refer(self, job: _Job, groups: list[Any]) -> list[Any]:
         if "reference" not in self._pools:
@@ -91,4 +95,4 @@ class Collector:
 
     async def _score(self, job: _Job, groups: Sequence[Generated]) -> list[ScoredGroup]:
         with job.watch.phase("reward"):
-            return await self._scorer.score(groups)
+            return await self._scorer.score(groups, job.batch)

@@ -1,12 +1,11 @@
 """Scoring the held-out prompts, and a world model's controls."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from rlsys.cluster.actors import Published
-from rlsys.cluster.calls import result, together
+from rlsys.cluster.calls import together
 from rlsys.cluster.generation import generate, work_units
 from rlsys.cluster.scoring import Generated, Scorer
 from rlsys.cluster.workers import Workers
@@ -23,21 +22,20 @@ class Evaluator:
 
     def __init__(self, plan: Plan, workers: Workers) -> None:
         self._plan, self._config, self._pools = plan, plan.config, workers.pools
-        self._scorer = Scorer(plan.config, workers.pools)
+        self._scorer = Scorer(plan, workers.pools)
 
-    async def evaluate(self, weights: Published | None) -> list[ScoredGroup]:
+    async def evaluate(self, weights: Published | None, step: int) -> list[ScoredGroup]:
         """The first `eval.pictures` groups come with their pixels."""
 
         async def score(rows: range, made: list[Generated]) -> list[ScoredGroup]:
-            scored = await self._scorer.score(made, measure=self._config.is_world)
+            scored = await self._scorer.score(made, step, measure=self._config.is_world)
             for at in range(min(len(rows), self._config.eval.pictures - rows.start)):
-                if (pixels := await result(made[at].pixels, "rollout")) is not None:
-                    scored[at] = replace(scored[at], pixels=[own.copy() for own in pixels])
+                scored[at] = await self._scorer.with_pixels(scored[at], made[at])
             return scored
 
         return await self._over(self._plan.held_out, weights, score)
 
-    async def controls(self, groups: Sequence[ScoredGroup]) -> dict[str, list[ScoredGroup]]:
+    async def controls(self, groups: Sequence[ScoredGroup], step: int) -> dict[str, list[ScoredGroup]]:
         """What the `groups` of an evaluation must beat: two videos that need no model, and the model misinformed."""
         background = self._plan.background
         assert background is not None
@@ -49,18 +47,19 @@ class Evaluator:
         for rows in self._units(len(groups)):
             for name, still in stills.items():
                 made = [self._frozen(groups[row], row, still) for row in rows]
-                results[name] += await self._scorer.score(made, measure=True)
+                results[name] += await self._scorer.score(made, step, measure=True)
         if len(groups) > 1:
             shuffled = with_shuffled_actions(self._plan.held_out)
             results["shuffled_actions"] = await self._over(
-                shuffled, None, lambda _, made: self._scorer.score(made, measure=True)
+                shuffled, None, lambda _, made: self._scorer.score(made, step, measure=True)
             )
         return results
 
     async def _over(self, prompts: Sequence[Prompt], weights: Published | None, score: Callable) -> list[ScoredGroup]:
         async def unit(rows: range) -> list[ScoredGroup]:
             seeded = [(prompts[row], self._seed(row)) for row in rows]
-            return await score(rows, await generate(self._pools["rollout"], seeded, weights, evaluation=True))
+            made = await generate(self._config, self._pools["rollout"], seeded, weights, evaluation=True)
+            return await score(rows, made)
 
         parts = await together(*map(unit, self._units(len(prompts))))
         return [group for part in parts for group in part]

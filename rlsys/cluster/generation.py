@@ -20,9 +20,9 @@ def work_units(config: Config, pool: Pool, prompts: int, *, evaluation: bool) ->
 
 
 async def generate(
-    pool: Pool, seeded: Sequence[tuple[Prompt, int]], weights: Published | None, *, evaluation: bool
+    config: Config, pool: Pool, seeded: Sequence[tuple[Prompt, int]], weights: Published | None, *, evaluation: bool
 ) -> list[Generated]:
-    requests = [prompt.request(seed) for prompt, seed in seeded]
+    requests = [prompt.request(seed, with_row=config.env.is_on) for prompt, seed in seeded]
     what = f"the rollout of prompt {requests[0].prompt_id!r}" + " and others" * (len(requests) > 1)
     summaries, refs = await pool.produce("generate", 2 * len(requests), requests, weights, evaluation, what=what)
     made = zip(seeded, refs[::2], refs[1::2], summaries, strict=True)

@@ -44,6 +44,7 @@ class Launcher:
     turns: Turns
     timeout: float
     marker: Path | None  # a new file in the run folder, which each worker must see
+    secrets: dict[str, str]
 
     def create(
         self, role: str, index: int, placement: Placement, strategy: Any = None, hosts: Sequence[Site] = ()
@@ -66,7 +67,7 @@ class Launcher:
     async def place(self, worker: Worker) -> Site:
         # Secrets go in a call, since Ray logs a runtime environment and shows it in the dashboard.
         env = {name: os.environ[name] for name in os.environ.get(FORWARDED, "").split()}
-        call = result(worker.actor.enter.remote(Surroundings(sys.path, env, self.marker)), worker.role)
+        call = result(worker.actor.enter.remote(Surroundings(sys.path, env, self.marker, self.secrets)), worker.role)
         return await self._wait(call, worker.name, worker.placement.demand)
 
     async def start(self, worker: Worker, *arguments: Any) -> Started:

@@ -8,9 +8,9 @@ from typing import Any
 
 import ray
 
-from rlsys.cluster.calls import Hung, WorkerLost, cancel, result, together, within
+from rlsys.cluster.calls import Hung, Setback, WorkerLost, cancel, result, together, within
 from rlsys.cluster.launching import Launcher, Worker
-from rlsys.errors import InputError, RunError
+from rlsys.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,10 @@ class Pool:
         self._queue: deque[_Work] = deque()
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
-        self._running = False
+        self._placed, self._running = set[int](), False
+
+    async def placed(self) -> None:
+        await self._until(lambda: self._failure or len(self._placed) >= self.size)
 
     async def started(self) -> None:
         """Waits until it has had all its workers once."""
@@ -102,7 +105,7 @@ class Pool:
 
     async def _fill(self, index: int) -> None:
         try:
-            while await self._employ(index, self._create(index)) and index < self.size:
+            while await self._employ(index, self._create(index)) and (index < self.size or not self.ready):
                 pass
         except Exception as error:
             self._failure = self._failure or error
@@ -116,6 +119,8 @@ class Pool:
         monitor = self._launcher.monitor
         try:
             await self._launcher.place(worker)
+            self._placed.add(index)
+            self._announce()
             await self._launcher.start(worker, *self._arguments)
             self.ready[index] = worker
             monitor.ready(self.role, len(self.ready))
@@ -126,8 +131,8 @@ class Pool:
         except WorkerLost as lost:
             monitor.restart(self.role, worker.name, f"{worker.name} {lost}", "a new worker takes its place")
             return True
-        except (InputError, RunError) as error:
-            if not (self._running and self.ready):
+        except Exception as error:
+            if isinstance(error, Setback) or not (self._running and self.ready):
                 raise
             monitor.tell("short", f"going on without {worker.name}: {error}")
         finally:

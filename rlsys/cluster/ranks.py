@@ -1,6 +1,7 @@
 """The learner's actors. They work in step, so one that is lost takes all with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +16,37 @@ from rlsys.cluster.placement import Placement
 from rlsys.config import Config
 from rlsys.files import partial_name
 
-_NOTICE_SECONDS = 30.0  # in which Ray notices that a node is gone
+_NOTICE_SECONDS = 120.0  # in which Ray notices that a node is gone
+
+
+@contextmanager
+def reservation(placement: Placement | None) -> Iterator[Any]:
+    """All the ranks' resources or none, so that two jobs never hold a part each. It outlasts their restarts."""
+    if placement is None or not placement.demand or (placement.workers == 1 and not placement.gpus):
+        yield None
+        return
+    bundle = {name: amount * placement.neighbours for name, amount in placement.demand.items()}
+    bundles = [bundle] * (placement.workers // placement.neighbours)
+    group = ray.util.placement_group(bundles, "PACK" if placement.gpus else "SPREAD")
+    try:
+        yield group
+    finally:
+        ray.util.remove_placement_group(group)
 
 
 class Ranks:
-    def __init__(self, config: Config, launcher: Launcher, placement: Placement) -> None:
+    def __init__(self, config: Config, launcher: Launcher, placement: Placement, group: Any) -> None:
         self._config, self._launcher, self._placement = config, launcher, placement
         self._rendezvous = partial_name(Path(config.run.dir) / "rendezvous")
-        self._group: Any = None
+        self._group = group
         self.workers: list[Worker] = []
         self.sites: list[Site] = []
         self.buckets = 0  # in a version of the weights
 
     async def place(self) -> None:
-        """All or none, so that two jobs never hold a part each of what both need."""
-        placement, side_by_side = self._placement, self._placement.neighbours
-        if placement.workers > 1 and placement.demand:
-            bundle = {name: amount * side_by_side for name, amount in placement.demand.items()}
-            strategy = "PACK" if placement.gpus else "SPREAD"
-            self._group = ray.util.placement_group([bundle] * (placement.workers // side_by_side), strategy)
+        placement = self._placement
         for rank in range(placement.workers):
-            where = self._group and PlacementGroupSchedulingStrategy(self._group, rank // side_by_side)
+            where = self._group and PlacementGroupSchedulingStrategy(self._group, rank // placement.neighbours)
             self.workers.append(self._launcher.create("learner", rank, placement, where))
         self.sites = await self._each(lambda _, worker: self._launcher.place(worker))
 
@@ -47,9 +58,7 @@ class Ranks:
     def stop(self) -> None:
         for worker in self.workers:
             worker.kill()
-        if self._group:
-            ray.util.remove_placement_group(self._group)
-        self.workers, self._group = [], None
+        self.workers = []
         self._rendezvous.unlink(missing_ok=True)
         self._launcher.monitor.ready("learner", 0)
 

@@ -1,13 +1,15 @@
 """From generated groups to their rewards and measures."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rlsys.cluster.calls import together
+from rlsys.cluster.calls import result, together
 from rlsys.cluster.pool import Limit, Pool
-from rlsys.config import Config
 from rlsys.outcomes import Completion, ScoredGroup
+from rlsys.plan import Plan
+from rlsys.rewards.arguments import TrainerState
+from rlsys.rewards.conventions import Scores
 from rlsys.rewards.function import total_rewards
 from rlsys.trajectory import Prompt
 
@@ -23,30 +25,46 @@ class Generated:
 
 
 class Scorer:
-    def __init__(self, config: Config, pools: Mapping[str, Pool]) -> None:
-        self._config, self._pools = config, pools
+    def __init__(self, plan: Plan, pools: Mapping[str, Pool]) -> None:
+        self._plan, self._config, self._pools = plan, plan.config, pools
 
-    async def score(self, groups: Sequence[Generated], *, measure: bool = False) -> list[ScoredGroup]:
-        return await together(*(self._score_group(group, measure) for group in groups))
+    async def score(self, groups: Sequence[Generated], step: int, *, measure: bool = False) -> list[ScoredGroup]:
+        """`step` is the number of steps that have been trained."""
+        config = self._config
+        state = TrainerState(step, config.run.steps, step * config.data.prompts_per_step / len(self._plan.train))
+        scores = await together(*(self._reward(index, groups, state) for index in range(len(config.rewards))))
+        return await together(*(self._total(own, [s[at] for s in scores], measure) for at, own in enumerate(groups)))
 
-    async def _score_group(self, group: Generated, measure: bool) -> ScoredGroup:
+    async def with_pixels(self, scored: ScoredGroup, made: Generated) -> ScoredGroup:
+        pixels = await result(made.pixels, "rollout")
+        return scored if pixels is None else replace(scored, pixels=[own.copy() for own in pixels])
+
+    async def _reward(self, index: int, groups: Sequence[Generated], state: TrainerState) -> list[Scores]:
+        """An async reward gets all the groups at once, and any other each by itself, on whichever worker is free."""
+        config, at_once = self._config.rewards[index], index in self._plan.async_rewards
+
+        async def call(part: Sequence[Generated]) -> list[Scores]:
+            return await self._pools[config.role].call(
+                *("score", index, [(own.prompt, own.ref, own.pixels) for own in part], part[0].seed, state),
+                what=f"the reward {config.name} on prompt {part[0].prompt.id!r}" + " and others" * (len(part) > 1),
+                limit=Limit(config.timeout, f"rewards[{index}].timeout"),
+            )
+
+        parts = [groups] if at_once and groups else [[group] for group in groups]
+        return [scores for answer in await together(*map(call, parts)) for scores in answer]
+
+    async def _total(self, group: Generated, scores: Sequence[Scores], measure: bool) -> ScoredGroup:
         configs, skip = self._config.rewards, self._config.algorithm.skip_truncated
-        scores = await together(*(self._reward(index, group) for index in range(len(configs))))
-        rewards: list[float | None] = total_rewards(configs, scores) if configs else [None] * len(group.completions)
-        trained = [None if skip and c.truncated else r for c, r in zip(group.completions, rewards, strict=True)]
         named = {str(config.name): own for config, own in zip(configs, scores, strict=True)}
+        values = {name: own.values for name, own in named.items()}
+        rewards = total_rewards(configs, list(values.values())) or [None] * len(group.completions)
+        trained = [None if skip and c.truncated else r for c, r in zip(group.completions, rewards, strict=True)]
         measures = {}
         if measure:
             what = f"the measures of prompt {group.prompt.id!r}"
             measures = await self._pools["reward"].call("measure", group.prompt, group.pixels, what=what)
         return ScoredGroup(
-            group.prompt, group.ref, group.completions, named, rewards, trained, group.diagnostics, measures
-        )
-
-    async def _reward(self, index: int, group: Generated) -> list[float | None]:
-        config = self._config.rewards[index]
-        return await self._pools["reward"].call(
-            *("score", index, group.prompt, group.ref, group.pixels, group.seed),
-            what=f"the reward {config.name} on prompt {group.prompt.id!r}",
-            limit=Limit(config.timeout, f"rewards[{index}].timeout"),
+            *(group.prompt, group.ref, group.completions, values, rewards, trained, group.diagnostics, measures),
+            logged={f"{name}/{key}": numbers for name, own in named.items() for key, numbers in own.metrics.items()},
+            extras={f"{name}/{key}": column for name, own in named.items() for key, column in own.extras.items()},
         )

@@ -13,8 +13,9 @@ from rlsys.cluster.launching import Launcher, Worker
 from rlsys.cluster.monitor import Monitor, Tell
 from rlsys.cluster.placement import Placement, rescale
 from rlsys.cluster.pool import Limit, Pool
-from rlsys.cluster.ranks import Ranks
+from rlsys.cluster.ranks import Ranks, reservation
 from rlsys.cluster.turns import Turns
+from rlsys.config.secrets import find_secrets
 from rlsys.files import partial_name
 from rlsys.plan import Plan
 from rlsys.runs.requests import Requests
@@ -39,12 +40,13 @@ class Workers:
         self._ranks: Ranks | None = None
         self._guests = [role for role, placement in placements.items() if placement.guest]
         self._marker = partial_name(Path(config.run.dir) / "shared") if "learner" in placements else None
-        self._launcher = Launcher(connection, self.monitor, self._turns(), config.cluster.start_timeout, self._marker)
+        timeout, secrets = config.cluster.start_timeout, find_secrets(config)
+        self._launcher = Launcher(connection, self.monitor, self._turns(), timeout, self._marker, secrets)
         rollout = placements.get("rollout")
         self._arguments: dict[str, Any] = {
             "rollout": rollout and (config, checkpoint, rollout.share, rollout.guest),
             "reference": (config,),
-            "reward": (config, plan.background),
+            **{role: (config, plan.background, role) for role in ("reward", "reward_model")},
         }
 
     @property
@@ -54,10 +56,10 @@ class Workers:
 
     async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Starts the actors, calls `attempt` again after each setback, and ends them."""
-        async with self._life():
+        async with self._life() as group:
             while True:
                 try:
-                    await self._start()
+                    await self._start(group)
                     return await attempt()
                 except Setback as setback:
                     remedy = "going back to the last checkpoint" if self._ranks else "starting again"
@@ -70,50 +72,61 @@ class Workers:
         self.placements = rescale(self._config, before, counts, cluster_nodes(), self._connection.grows)
         for role, count in counts.items():
             self.monitor.tell("scale", f"{role} workers: from {before[role].workers} to {count}")
-        for role, pool in self.pools.items():
-            if role in counts:
-                pool.resize(counts[role])
-            for worker in pool.ready.values():
-                worker.actor.use_threads.remote(self.placements[role].threads)
+            if role in self.pools:
+                self.pools[role].resize(count)
+        running = [worker for pool in self.pools.values() for worker in pool.ready.values()]
+        for worker in running + (self._ranks.workers if self._ranks else []):
+            worker.actor.use_threads.remote(self.placements[worker.role].threads)
 
     @asynccontextmanager
-    async def _life(self) -> AsyncIterator[None]:
+    async def _life(self) -> AsyncIterator[Any]:
         listening = [asyncio.create_task(self.monitor.export())]
         if self._marker:
             self._marker.touch()
-            listening.append(asyncio.create_task(Requests(self._marker.parent).serve(self.scale)))
-        try:
-            yield
-        finally:
-            await cancel(*listening)
-            await self._stop(list(self.pools))
-            if self._marker:
-                self._marker.unlink(missing_ok=True)
+            listening.append(asyncio.create_task(Requests(self._marker.parent).serve(self.scale, self.monitor.note)))
+        with reservation(self.placements.get("learner")) as group:
+            try:
+                yield group
+            finally:
+                await cancel(*listening)
+                await self._stop(list(self.pools))
+                if self._marker:
+                    self._marker.unlink(missing_ok=True)
 
-    async def _start(self) -> None:
+    async def _start(self, group: Any) -> None:
         """Whatever is not running."""
-        apart = [role for role in self.placements if role not in ("learner", *self._guests, *self.pools)]
-        await together(self._start_learners(), *map(self._start_pool, apart))
-        # A start that a setback has cut short goes on by itself.
-        await together(*(pool.started() for pool in self.pools.values()))
+        if learner := self.placements.get("learner"):
+            self._ranks = Ranks(self._config, self._launcher, learner, group)
+        # On a cluster that will not grow, small workers that came first could leave no room for large ones.
+        in_order = not self._connection.grows and any(own.gpus for own in self.placements.values())
+        if in_order and self._ranks:
+            await self._ranks.place()
+        for role in sorted(self.placements, key=lambda role: -self.placements[role].gpus):
+            if role not in ("learner", *self._guests, *self.pools):
+                pool = self._add_pool(role)
+                if in_order:
+                    await pool.placed()
+        await together(self._start_learners(), *(pool.started() for pool in self.pools.values()))
+        if self._connection.grows:
+            self.scale({})  # the threads, for the nodes that have come
         if self._ranks and "reference" in self.pools:
             _, (heads,) = await self.pools["reference"].produce("frozen_heads", 1, what="its head to send")
-            await self.ranks.on_all("set_reference_heads", heads)
+            await self._ranks.on_all("set_reference_heads", heads)
 
     async def _start_learners(self) -> None:
-        if "learner" in self.placements:
-            self._ranks = Ranks(self._config, self._launcher, self.placements["learner"])
-            await self.ranks.place()
-            await self.ranks.start()
+        if self._ranks:
+            if not self._ranks.workers:
+                await self._ranks.place()
+            await self._ranks.start()
             # Rollout last, since vLLM takes the memory that it finds free.
             for role in sorted(self._guests, key="rollout".__eq__):
-                await self._start_pool(role)
+                await self._add_pool(role).started()
 
-    async def _start_pool(self, role: str) -> None:
+    def _add_pool(self, role: str) -> Pool:
         limit = Limit(self._config.cluster.hang_timeout, "cluster.hang_timeout")
         pool = self.pools[role] = Pool(role, self._launcher, partial(self._create, role), self._arguments[role], limit)
         pool.resize(self.placements[role].workers)
-        await pool.started()
+        return pool
 
     async def _stop(self, roles: list[str]) -> None:
         """These pools, and the learners."""

@@ -8,13 +8,14 @@ from rlsys.config.algorithm import complete_algorithm
 from rlsys.config.engines import check_engine
 from rlsys.config.interleaved import check_interleaved
 from rlsys.config.options import check_bounds, leaves
-from rlsys.config.schema import ROLES, Config, DataConfig, EvalConfig, ModelConfig, RolloutConfig
+from rlsys.config.schema import ROLES, Config, EvalConfig, ModelConfig, RewardConfig, RolloutConfig
 from rlsys.config.world import check_world
 from rlsys.errors import InputError
+from rlsys.functions import is_url
 
 # Metrics that `reward/NAME` and `eval/NAME` would hide.
 _TAKEN_NAMES = {"mean", "std", "reward", "unscored", "tied_groups", "length", "truncated", "loss"}
-_TAKEN_NAMES |= {"images", "unfinished_images"}
+_TAKEN_NAMES |= {"images", "unfinished_images", "turns", "timed_out"}
 _TAKEN_IN_WORLDS = {"mae", "mse", "psnr", "ssim", "lpips", "object_iou"}
 
 
@@ -22,6 +23,7 @@ def complete_and_check(config: Config) -> None:
     """Fills in the defaults that depend on other keys, and raises InputError for the first fault."""
     complete_algorithm(config.algorithm)
     check_bounds(config)
+    _check_environment(config)
     _name_rewards(config)
     check_world(config.world)
     check_interleaved(config.interleaved)
@@ -54,6 +56,8 @@ def complete_and_check(config: Config) -> None:
         raise InputError("sync.interval: has no meaning with sync.offline, where rollout never takes new weights")
     if config.eval.group_size > 1 and config.eval.temperature == 0:
         raise InputError("eval.group_size: greedy completions are all the same; set eval.temperature above 0")
+    if any(not 1 <= k <= config.eval.group_size for k in config.eval.pass_at):
+        raise InputError(f"eval.pass_at: each k must be from 1 to eval.group_size ({config.eval.group_size})")
     if (config.eval.beams or 1) > 1 and config.eval.temperature:
         raise InputError("eval.beams: a search draws nothing at random; set eval.temperature to 0")
 
@@ -61,11 +65,18 @@ def complete_and_check(config: Config) -> None:
 def check_kind(config: Config) -> None:
     """Refuses the settings of other kinds of policy, once `model.kind` is no longer `auto`."""
     kind, rollout, model = config.model.kind, config.rollout, config.model
-    frames = replace(config.eval, temperature=0.0, group_size=1, beams=None, pictures=EvalConfig().pictures)
+    frames = replace(
+        config.eval,
+        temperature=0.0,
+        group_size=1,
+        beams=None,
+        pass_at=[],
+        pass_reward=1.0,
+        pictures=EvalConfig().pictures,
+    )
     owned: list[tuple[str, str, Any]] = [
         ("world", "world", config.world),
         ("world", "eval", frames),
-        ("world", "data", DataConfig(eval_split=config.data.eval_split)),
         ("interleaved", "interleaved", config.interleaved),
         (
             "vision_language",
@@ -83,10 +94,27 @@ def check_kind(config: Config) -> None:
     if config.lora.rank and (kind in ("world", "interleaved") or model.train_vision):
         cause = "model.train_vision" if model.train_vision else f"model.kind {kind}"
         raise InputError(f"lora.rank: adapters are for a language model alone, and {cause} trains more than that")
+    if config.env.is_on and kind in ("world", "interleaved"):
+        raise InputError(f"env: turns are for policies that write only text, and model.kind is {kind}")
     check_engine(config)
     if kind == "interleaved" and (rollout.searches or config.eval_beams > 1):
         key = "rollout.proposer" if rollout.searches else "eval.beams"
         raise InputError(f"{key}: a step of bits has too many outcomes to search; an interleaved policy is sampled")
+
+
+def _check_environment(config: Config) -> None:
+    env = config.env
+    if not env.is_on:
+        _refuse_changes("env", env, "does nothing without env.fn or env.tools")
+        return
+    if env.fn and env.tools:
+        raise InputError("env.tools: take the place of env.fn; set one of the two")
+    if config.rollout.searches or (config.eval.beams or 1) > 1:
+        raise InputError("env: turns are sampled, so rollout.proposer must be sample, and eval.beams 1")
+    if env.max_tokens < config.rollout.max_new_tokens:
+        raise InputError(f"env.max_tokens: has no room for one turn of {config.rollout.max_new_tokens}")
+    if env.fn and all(reward.fn != "environment" for reward in config.rewards):
+        config.rewards.append(RewardConfig("environment"))
 
 
 def _check_cluster(config: Config) -> None:
@@ -140,8 +168,12 @@ def _refuse_changes(name: str, section: Any, why: str) -> None:
 def _name_rewards(config: Config) -> None:
     if not config.rewards and not config.algorithm.supervised:
         raise InputError("rewards: name at least one, as in `rewards: [{fn: exact_match}]`")
-    for reward in config.rewards:
-        if reward.name is None:
+    for index, reward in enumerate(config.rewards):
+        if (reward.fn == "reward_model") != bool(reward.model):
+            raise InputError(f"rewards[{index}].model: goes with `fn: reward_model`, and that with it")
+        if reward.name is None and is_url(reward.fn):
+            reward.name = "server"
+        elif reward.name is None:
             # A malformed `fn` gets its own message when it is loaded.
             reward.name = re.sub(r"\W", "_", reward.fn.rpartition(":")[2]) or "reward"
             if reward.name in _TAKEN_NAMES | _TAKEN_IN_WORLDS:

@@ -15,7 +15,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from rlsys.config.algorithm import AlgorithmConfig, preset_for
 from rlsys.config.checks import complete_and_check
 from rlsys.config.options import leaves
-from rlsys.config.paths import Kind, map_paths
+from rlsys.config.paths import DATA_SUFFIXES, Kind, map_paths
 from rlsys.config.schema import Config, RewardConfig
 from rlsys.config.secrets import find_secrets, without_secrets
 from rlsys.errors import InputError
@@ -76,8 +76,8 @@ def reload_config(config: Config) -> Config:
 def to_yaml(config: Config) -> str:
     """YAML that loads back as the same config, given the environment variables that hold its secrets."""
     secrets, plain = _escaped(find_secrets(config)), OmegaConf.create(_escaped(asdict(config)))
-    for key, _, value in leaves(config):
-        if secrets and value and isinstance(value, dict):
+    for key, spec, value in leaves(config):
+        if secrets and value and (isinstance(value, dict) or spec.name == "fn"):
             hidden = without_secrets(_escaped(value), secrets, lambda name: f"${{oc.env:{name}}}")
             OmegaConf.update(plain, key, hidden, merge=False)
     return OmegaConf.to_yaml(plain)
@@ -118,7 +118,10 @@ def _read(file: Path) -> DictConfig:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
-        raise InputError(f"{file}{where}: not valid YAML: {getattr(error, 'problem', error)}") from None
+        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error) else ""
+        raise InputError(f"{file}{where}: not valid YAML: {getattr(error, 'problem', error)}{hint}") from None
+    except RecursionError:
+        raise InputError(f"{file}: is nested too deeply") from None
     assert isinstance(given, DictConfig)
     return given
 
@@ -183,6 +186,9 @@ def _anchor_paths(config: Config, folder: Path, overridden: set[str]) -> None:
     def anchored(key: str, kind: Kind, value: str) -> str:
         typed = key == "run.dir" or key in overridden or key.partition(".")[0] in overridden
         path = os.path.normpath((Path.cwd() if typed else folder) / Path(value).expanduser())
+        if kind == "data":
+            on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not value.lower().endswith(DATA_SUFFIXES)
+            return value if on_hub and not Path(path).parent.exists() else path
         hub_name = kind == "model" and not Path(path).is_dir() and not value.startswith((".", "~"))
         return value if hub_name else path
 

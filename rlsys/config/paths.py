@@ -6,7 +6,9 @@ from typing import Any, Literal
 from rlsys.config.schema import Config
 from rlsys.functions import file_of, is_function_spec
 
-# A `model` may be a hub name. A `folder` is written to, or is as large as a model.
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
+
+# `data` or a `model` may be a hub name. A `folder` is written to, or is as large as a model.
 Kind = Literal["data", "function", "model", "folder"]
 
 
@@ -26,13 +28,16 @@ def map_paths(config: Config, change: Callable[[str, Kind, str], str]) -> None:
         ("interleaved.layers", drawing, "function"),
         ("algorithm.advantage", config.algorithm, "function"),
         ("algorithm.surrogate", config.algorithm, "function"),
+        ("env.fn", config.env, "function"),
     ]
     named += [(f"rewards.{index}.fn", reward, "function") for index, reward in enumerate(config.rewards)]
+    named += [(f"rewards.{index}.model", reward, "model") for index, reward in enumerate(config.rewards)]
+
+    def function(key: str, spec: str) -> str:
+        return f"{change(key, 'function', str(file))}:{spec.rpartition(':')[2]}" if (file := file_of(spec)) else spec
+
+    config.env.tools = [function("env.tools", spec) for spec in config.env.tools]
     for key, section, kind in named:
         name = key.rpartition(".")[2]
-        if (value := getattr(section, name)) is None:
-            continue
-        if kind != "function":
-            setattr(section, name, change(key, kind, value))
-        elif file := file_of(value):
-            setattr(section, name, f"{change(key, kind, str(file))}:{value.rpartition(':')[2]}")
+        if (value := getattr(section, name)) is not None:
+            setattr(section, name, function(key, value) if kind == "function" else change(key, kind, value))

@@ -10,7 +10,7 @@ from rlsys.config.world import WorldConfig
 from rlsys.schedule import Schedule
 
 Amount = int | float | Literal["auto"]
-ROLES = ("learner", "rollout", "reference", "reward")
+ROLES = ("learner", "rollout", "reference", "reward", "reward_model")
 
 
 @dataclass
@@ -29,6 +29,17 @@ class RunConfig:
         256, "Most rows written to each log of samples or searches for a step.", at_least=0, may_change=True
     )
     print_every: int = option(1, "Steps between lines on the terminal.", at_least=1, may_change=True)
+    tensorboard: bool = option(False, "Write the metrics for TensorBoard, into `tensorboard/`.", may_change=True)
+    wandb: dict[str, Any] = option(
+        dict, "Arguments of `wandb.init`, as `project: demo`, to log there.", may_change=True
+    )
+
+    def due(self, step: int, every: int) -> bool:
+        return step == self.steps or (every > 0 and step % every == 0)
+
+    def shows_examples(self, step: int) -> bool:
+        """The first, the last, and up to ten between them."""
+        return step == 1 or self.due(step, -(-self.steps // 10))
 
 
 @dataclass
@@ -70,22 +81,48 @@ class LoraConfig:
 @dataclass
 class DataConfig:
     # Data is recognised by content, so its paths may change.
-    train: str = option(REQUIRED, "A JSONL or Parquet file of prompts, or a manifest of episodes.", may_change=True)
+    train: str = option(REQUIRED, "A file, folder or hub data set of prompts; or episodes.", may_change=True)
     eval: str | None = option(None, "The same, held out.", may_change=True)
-    eval_split: str | None = option(None, "The held-out split, where a manifest has several.", may_change=True)
+    subset: str | None = option(None, "Of a hub data set or a folder, as `main`.", may_change=True)
+    train_split: str | None = option(None, "Of a hub data set or a folder; by default `train`.", may_change=True)
+    eval_split: str | None = option(None, "The held-out split, where there are several.", may_change=True)
+    prompt_column: str | None = option(None, "By default `prompt`, or else `input`.", may_change=True)
+    answer_column: str | None = option(None, "The answer for the rewards; a dot leads into an object.")
+    image_column: str | None = option(None, "By default `images` or `image`.", may_change=True)
+    as_chat: bool = option(False, "Make each prompt that is text a user's message, for the chat template.")
     prompts_per_step: int = option(8, "Prompts in a batch.", at_least=1)
     shuffle: bool = option(True, "Take each pass over the prompts in a new order.")
-    max_prompt_tokens: int = option(4096, "A longer prompt is refused, never cut.", at_least=1, may_change=True)
+    max_prompt_tokens: int = option(4096, "A longer prompt is overlong, and never cut.", at_least=1, may_change=True)
+    overlong: Literal["refuse", "drop"] = option("refuse", "What becomes of an overlong row. Drops are counted.")
     chat_template_args: dict[str, Any] = option(dict, "Passed to the chat template, such as `enable_thinking: false`.")
 
 
 @dataclass
 class RewardConfig:
-    fn: str = option(REQUIRED, "A built-in's name, `file.py:function` or `module:function`.")
+    fn: str = option(REQUIRED, "A built-in's name, `file.py:function`, `module:function` or a URL.")
     weight: float = option(1.0, "Its share of the reward. 0 only logs it.")
     name: str | None = option(None, "Its name in the metrics; by default the function's.")
     args: dict[str, Any] = option(dict, "Further keyword arguments for the function.")
     timeout: float = option(300.0, "Seconds that it may take over one group.", above=0, may_change=True)
+    model: str | None = option(None, "With `fn: reward_model`, its hub name or folder.", may_change=True)
+
+    @property
+    def role(self) -> str:
+        return "reward_model" if self.model else "reward"
+
+
+@dataclass
+class EnvConfig:
+    fn: str | None = option(None, "`file.py:name` or `module:name` of what makes an environment for each episode.")
+    args: dict[str, Any] = option(dict, "Further keyword arguments for it.")
+    tools: list[str] = option(list, "In its place: functions that the policy may call, each named as `fn` is.")
+    max_turns: int = option(8, "Of the policy. Each has up to `rollout.max_new_tokens`.", at_least=1)
+    max_tokens: int = option(4096, "Of all turns and observations of an episode.", at_least=1)
+    timeout: float = option(60.0, "Seconds that an episode's environment may take in all.", above=0, may_change=True)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.fn or self.tools)
 
 
 @dataclass
@@ -122,6 +159,8 @@ class RolloutConfig:
 class EvalConfig:
     temperature: float = option(0.0, "0 takes the best. Above 0, `rollout.top_p` and `top_k` apply too.", at_least=0)
     group_size: int = option(1, "Completions for each held-out prompt.", at_least=1)
+    pass_at: list[int] = option(list, "Report pass@k for each k, up to `group_size`.", may_change=True)
+    pass_reward: float = option(1.0, "A completion passes with this reward or more.", may_change=True)
     beams: int | None = option(None, "At temperature 0. null: 1 for text, 4 a frame for a world model.", at_least=1)
     horizons: list[int] = option(list, "World models: predict the longest of these, and measure at each.")
     lpips: bool = option(False, "World models: measure LPIPS too.", may_change=True)
@@ -159,7 +198,7 @@ class SyncConfig:
 
 @dataclass
 class RoleConfig:
-    workers: int = option(1, "How many actors.", at_least=1, may_change=True)
+    workers: int = option(1, "How many actors; 2 for `reward`.", at_least=1, may_change=True)
     cpus: Amount = option("auto", "Cores for each; `auto` shares those there are.", above=0, may_change=True)
     gpus: Amount = option(
         "auto", "Cards for each, or for each shard; fractions share one.", at_least=0, at_most=1, may_change=True
@@ -197,7 +236,8 @@ class ClusterConfig:
     )
     rollout: RoleConfig = field(default_factory=RoleConfig)
     reference: RoleConfig = field(default_factory=RoleConfig)
-    reward: RoleConfig = field(default_factory=RoleConfig)
+    reward: RoleConfig = field(default_factory=lambda: RoleConfig(workers=2))
+    reward_model: RoleConfig = field(default_factory=RoleConfig)
     learner: LearnerConfig = field(default_factory=LearnerConfig)
 
 
@@ -212,6 +252,7 @@ class Config:
     interleaved: InterleavedConfig = field(default_factory=InterleavedConfig)
     data: DataConfig = field(default_factory=DataConfig)
     rewards: list[RewardConfig] = field(default_factory=list)
+    env: EnvConfig = field(default_factory=EnvConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)

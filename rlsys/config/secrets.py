@@ -9,6 +9,7 @@ from typing import Any
 from rlsys.config.options import leaves
 from rlsys.config.schema import Config
 from rlsys.errors import InputError, RunError
+from rlsys.functions import is_url
 
 FORWARDED = "RLSYS_FORWARD_ENV"  # names the variables that the driver hands to its workers
 
@@ -20,14 +21,15 @@ _IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 
 
 def find_secrets(config: Config) -> dict[str, str]:
-    """By the environment variable that a saved config reads each from. Only free-form mappings hold any."""
+    """By the environment variable that a saved config reads each from. Only mappings and URLs hold any."""
     held = {name: value for name, value in os.environ.items() if _VARIABLE.search(name) and len(value) >= _SHORTEST}
     found = {}
-    for key, _, mapping in leaves(config):
-        for place, name, text in _texts(mapping, key, "") if isinstance(mapping, dict) else ():
+    for key, spec, given in leaves(config):
+        may_hold = isinstance(given, dict) or (spec.name == "fn" and is_url(given or ""))
+        for place, name, text in _texts(given, key, "") if may_hold else ():
             variable = "RLSYS_SECRET_" + re.sub(r"\W+", "_", place).upper()
-            if (given := os.environ.get(variable)) and given in text:
-                found[variable] = given
+            if (known := os.environ.get(variable)) and known in text:
+                found[variable] = known
             elif inside := {own: value for own, value in sorted(held.items()) if value in text}:
                 found |= inside
             elif password := _IN_URL.search(text):
@@ -51,13 +53,13 @@ def without_secrets(value: Any, secrets: Mapping[str, str], mark: Callable[[str]
 
 
 @contextmanager
-def hiding_secrets(config: Config) -> Iterator[None]:
+def hiding_secrets(secrets: Mapping[str, str]) -> Iterator[None]:
     """In the messages of errors, which may quote a user's function."""
     try:
         yield
-    except (InputError, RunError) as error:
-        if (message := without_secrets(str(error), find_secrets(config))) != str(error):
-            raise type(error)(message) from None
+    except Exception as error:
+        if (message := without_secrets(str(error), secrets)) != str(error):
+            raise (InputError if isinstance(error, InputError) else RunError)(message) from None
         raise
 
 

@@ -1,45 +1,49 @@
-"""A data file together with the files that it names."""
+"""The files of `data.train` or `data.eval`, together with the files that they name."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlsys.data.prompts import read_rows
+from rlsys.config.schema import DataConfig
+from rlsys.data.tables.sources import open_table
+from rlsys.data.tables.table import plain_name
 from rlsys.episodes import MANIFEST, read_manifest
 from rlsys.images import source_of
 
-_IMAGE_KEYS = ("image", "images", "completion_images")
+_LOOKED_AT = 1000  # rows, after which data without images is taken to have none
 
 
-def attachments(path: Path) -> list[Path]:
+def attachments(data: DataConfig, role: str) -> list[Path]:
     """Without images that have an absolute path. Raises ValueError with the cause."""
-    if path.is_dir() or _is_manifest(path):
-        file = path / MANIFEST if path.is_dir() else path
+    path = Path(getattr(data, role))
+    if _is_manifest(file := path / MANIFEST if path.is_dir() else path):
         return [file, *(file.parent / case.file.relative_to(file.parent.resolve()) for case in read_manifest(file))]
-    found = [path]
-    for _, row in read_rows(path):
-        for item in _images(row):
+    table, images = open_table(data, role), list[Path]()
+    keys = ("image", "images", "completion_images", plain_name(data.image_column or "image"))
+    for at in range(len(table)):
+        if at >= _LOOKED_AT and not images and len(table) > 10 * _LOOKED_AT:
+            break
+        for item in _images((row := table[at]).values, keys):
             try:
-                source = source_of(item, path.parent)
+                source = source_of(item, row.folder)
             except ValueError:
                 continue  # for a text model, such a column is no image; otherwise the plan has the message
-            if isinstance(source, Path) and source.is_relative_to(path.parent) and os.path.isfile(source):  # noqa: PTH113
-                found.append(source)
-    return found
+            if isinstance(source, Path) and source.is_relative_to(row.folder) and os.path.isfile(source):  # noqa: PTH113
+                images.append(source)
+    return [file for shard in table.shards for file in shard.files] + images
 
 
 def _is_manifest(path: Path) -> bool:
-    with path.open("rb") as stream:
-        return path.suffix.lower() == ".json" and b'"cases"' in stream.read().replace(b"\0", b"")
+    return path.suffix.lower() == ".json" and path.is_file() and b'"cases"' in path.read_bytes().replace(b"\0", b"")
 
 
-def _images(value: Any) -> Iterator[Any]:
+def _images(value: Any, keys: tuple[str, ...]) -> Iterator[Any]:
     if isinstance(value, list):
         for item in value:
-            yield from _images(item)
+            yield from _images(item, keys)
     elif isinstance(value, dict) and value.get("type") == "image":
         yield value
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from (item if isinstance(item, list) else [item]) if key in _IMAGE_KEYS else _images(item)
+            yield from (item if isinstance(item, list) else [item]) if key in keys else _images(item, keys)

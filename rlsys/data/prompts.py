@@ -1,8 +1,9 @@
-"""Files of rows to checked, tokenised prompts."""
+"""Tables of rows to checked, tokenised prompts."""
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -10,16 +11,99 @@ from typing import Any
 
 from rlsys.config import Config
 from rlsys.config.interleaved import INTERLEAVED
-from rlsys.data import jsonl, parquet
+from rlsys.data.columns import recognised
 from rlsys.data.dataset import Dataset
-from rlsys.data.rows import RowReader
+from rlsys.data.order import PromptOrder
+from rlsys.data.rows import Overlong, RowReader
+from rlsys.data.tables.sources import open_table
 from rlsys.errors import InputError
 from rlsys.images import pictures_of
 from rlsys.policies.interleaved import image_rule
 from rlsys.policies.loading import load_tokenizer
 from rlsys.policies.tokenizer import Tokenizer
+from rlsys.tools import template_arguments
 from rlsys.trajectory import Prompt
 from rlsys.vision.image_codec import BitCodec
+
+# A larger set of training rows is tokenised as it is drawn.
+MOST_HELD = 10_000
+_SAMPLE, _SEARCHED = 100, 1000
+
+
+class Prompts(Sequence[Prompt]):
+    """Those of `data.train` or `data.eval`. Each has every column, with None where its row has none."""
+
+    def __init__(self, role: str, reader: RowReader) -> None:
+        self._role, self._reader, self.dropped = role, reader, 0
+        with self._blamed():
+            self._table = open_table(reader.config.data, role)
+            self._whole = role == "eval" or len(self._table) <= MOST_HELD
+            first = range(len(self._table) if self._whole else MOST_HELD)
+            self._blank = dict.fromkeys(name for at in first for name in self._recognised(at)[1])
+            self.sample = [prompt for at in first[: None if self._whole else _SAMPLE] if (prompt := self._make(at))]
+            if not self.sample:
+                raise ValueError(f"all of its first {self.dropped:,} rows are too long, and were dropped")
+
+    def __len__(self) -> int:
+        return len(self.sample if self._whole else self._table)
+
+    def __getitem__(self, index: Any) -> Any:
+        if self._whole:
+            return self.sample[index]
+        with self._blamed():
+            for at in range(start := range(len(self))[index], start + _SEARCHED):
+                if prompt := self._make(at % len(self)):
+                    return prompt
+            raise ValueError(f"the {_SEARCHED:,} rows from row {start + 1:,} on are all too long")
+
+    def check(self, rows: Iterable[int]) -> str:
+        """Has these `rows` show their faults now. Returns what a user should know, if anything."""
+        if self._whole:
+            return f"{self.dropped:,} overlong rows are dropped" if self.dropped else ""
+        rows, self.dropped = sorted(set(rows)), 0
+        with self._blamed():
+            fitting = sum(self._make(at) is not None for at in rows)
+        dropped = f"; {len(rows) - fitting:,} are overlong, and give way to the next row" if self.dropped else ""
+        return f"the {len(rows):,} rows that this run draws were checked{dropped}"
+
+    def fingerprint(self) -> str:
+        """The same for the same rows, however their file was saved. A large set is known by its bytes."""
+        if self._whole:
+            return prompts_fingerprint(self.sample)
+        digests = []
+        for file in (file for shard in self._table.shards for file in shard.files):
+            with file.open("rb") as stream:
+                digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
+        return _digest(digests)
+
+    def image_keys(self, column: str) -> list[list[int]]:
+        rows = (self._table[at] for at in range(len(self._table) if self._whole else _SAMPLE))
+        return [[picture.key for picture in pictures_of(row.values.get(column), row.folder)] for row in rows]
+
+    def _recognised(self, at: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        return recognised(self._table[at], self._reader.config.data)
+
+    def _make(self, at: int) -> Prompt | None:
+        """None for a row that is dropped."""
+        row, data = self._table[at], self._reader.config.data
+        values, columns = recognised(row, data)
+        try:
+            prompt = _prompt(self._reader, values, _id(values, at + 1), row.folder, held_out=self._role == "eval")
+        except Overlong as error:
+            if data.overlong == "refuse":
+                raise ValueError(f"{row.where}: {error}; data.overlong=drop leaves such rows out") from None
+            self.dropped += 1
+            return None
+        except ValueError as error:
+            raise ValueError(f"{row.where}: {error}") from None
+        return replace(prompt, columns=self._blank | columns)
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise InputError(f"data.{self._role}: {error}") from None
 
 
 def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
@@ -30,44 +114,22 @@ def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
         config = replace(config, interleaved=INTERLEAVED.complete(config.interleaved, folder, shape))
         drawing = image_rule(config.interleaved, tokenizer), codec
         fingerprints[codec.KEY] = codec.fingerprint(codec.trial)
-    train, held_out = (load_prompts(split, RowReader(config, tokenizer, drawing)) for split in ("train", "eval"))
-    fingerprints |= {"data.train": prompts_fingerprint(train), "data.eval": prompts_fingerprint(held_out)}
+    reader = RowReader(config, tokenizer, drawing, template_arguments(config, tokenizer))
+    train, held_out = Prompts("train", reader), Prompts("eval", reader) if config.data.eval else None
+    notes = {"data.train": train.check(_drawn(config, len(train))), "data.eval": held_out.check(()) if held_out else ""}
+    evaluated = held_out.sample if held_out else []
+    fingerprints |= {"data.train": train.fingerprint(), "data.eval": prompts_fingerprint(evaluated)}
     if drawing and config.algorithm.supervised:
-        files = (pictures_of(p.columns.get("completion_images"), Path(config.data.train).parent) for p in train)
-        fingerprints["completion_images"] = _digest([[picture.key for picture in own] for own in files])
-    fingerprints["the tokenised data"] = tokens_fingerprint(train + held_out, tokenizer)
-    return Dataset(config, train, held_out, fingerprints)
-
-
-def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    return (parquet if path.suffix.lower() == ".parquet" else jsonl).read_rows(path)
-
-
-def load_prompts(split: str, reader: RowReader) -> list[Prompt]:
-    """The prompts of `data.train` or `data.eval`. Every prompt has every column, with None where its row has none."""
-    if (given := getattr(reader.config.data, split)) is None:
-        return []
-    path = Path(given)
-    try:
-        rows = list(read_rows(path))
-    except ValueError as error:
-        raise InputError(f"data.{split}: {error}") from None
-    if not rows:
-        raise InputError(f"data.{split}: {path} has no rows")
-    blank = dict.fromkeys(column for _, row in rows for column in row if column != "prompt")
-    prompts = []
-    for number, (where, row) in enumerate(rows, 1):
-        try:
-            prompt = _prompt(reader, row, _id(row, number), path.parent, held_out=split == "eval")
-        except ValueError as error:
-            raise InputError(f"data.{split}: {where}: {error}") from None
-        prompts.append(replace(prompt, columns={column: row.get(column) for column in blank}))
-    return prompts
+        fingerprints["completion_images"] = _digest(train.image_keys("completion_images"))
+    fingerprints["the tokenised data"] = tokens_fingerprint(train.sample + evaluated, tokenizer)
+    return Dataset(config, train, evaluated, fingerprints, notes={key: note for key, note in notes.items() if note})
 
 
 def prompts_fingerprint(prompts: Sequence[Prompt]) -> str:
-    """The same for the same rows, however their file was saved."""
-    return _digest([_digest([prompt.id, prompt.content, prompt.columns]) for prompt in prompts])
+    def plain(prompt: Prompt) -> dict[str, Any]:
+        return {name: value for name, value in prompt.columns.items() if name == name.lower() and " " not in name}
+
+    return _digest([_digest([prompt.id, prompt.content, plain(prompt)]) for prompt in prompts])
 
 
 def tokens_fingerprint(prompts: Sequence[Prompt], tokenizer: Tokenizer) -> str:
@@ -76,6 +138,17 @@ def tokens_fingerprint(prompts: Sequence[Prompt], tokenizer: Tokenizer) -> str:
     for prompt in prompts:
         digest.update(prompt.tokens.astype("<i8").tobytes())
     return digest.hexdigest()
+
+
+def _drawn(config: Config, size: int) -> Iterator[int]:
+    data, attempts = config.data, range(config.rollout.tie_retries + 1)
+    if config.run.steps * data.prompts_per_step >= size:
+        return iter(range(size))
+    order, slots = (
+        PromptOrder(size, data.prompts_per_step, config.run.seed, shuffle=data.shuffle),
+        data.prompts_per_step,
+    )
+    return (order.index(b, slot, n) for b in range(config.run.steps) for slot in range(slots) for n in attempts)
 
 
 def _prompt(reader: RowReader, row: dict[str, Any], name: str | int, folder: Path, *, held_out: bool) -> Prompt:
@@ -95,6 +168,8 @@ def _prompt(reader: RowReader, row: dict[str, Any], name: str | int, folder: Pat
 
 def _id(row: dict[str, Any], number: int) -> str | int:
     given = row.get("id")
+    if isinstance(given, float) and given.is_integer():  # tables write 14 as 14.0
+        return int(given)
     if given is not None and type(given) not in (str, int):
         raise ValueError(f"the id must be a string or a whole number, not {given!r}")
     return number if given is None else given

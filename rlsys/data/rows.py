@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,11 @@ from rlsys.vision.image_codec import BitCodec
 
 # The arguments that rewards get from us.
 _RESERVED = ("prompts", "completions", "completion_ids", "drawn_images")
+_MOST_CHARACTERS = 256  # in a token
+
+
+class Overlong(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -25,12 +30,11 @@ class RowReader:
     config: Config
     tokenizer: Tokenizer
     drawing: tuple[ImageRule, BitCodec] | None = None  # of an interleaved policy
+    template_args: dict[str, Any] = field(default_factory=dict)
 
     def content(self, row: dict[str, Any]) -> str | Messages:
         if clash := [column for column in _RESERVED if column in row]:
             raise ValueError(f"rewards get their own {clash[0]!r} argument, so rename that column")
-        if "prompt" not in row:
-            raise ValueError(f"no 'prompt' column; it has {', '.join(map(repr, row)) or 'none'}")
         content = row["prompt"]
         if not isinstance(content, str | list):
             raise ValueError(f"the prompt must be text or a list of messages, not {_shown(content)}")
@@ -59,15 +63,17 @@ class RowReader:
 
     def tokens(self, content: str | Messages, pictures: tuple[Picture, ...]) -> np.ndarray:
         data = self.config.data
+        if not pictures and (size := len(str(content))) > _MOST_CHARACTERS * data.max_prompt_tokens + 10_000:
+            raise Overlong(f"the prompt has {size:,} characters, far over data.max_prompt_tokens")
         if isinstance(self.tokenizer, Processor):
-            tokens = self.tokenizer.encode_with(content, pictures, data.chat_template_args)
+            tokens = self.tokenizer.encode_with(content, pictures, self.template_args)
         else:
-            tokens = np.array(self.tokenizer.encode(content, data.chat_template_args), np.int32)
+            tokens = np.array(self.tokenizer.encode(content, self.template_args), np.int32)
         if not len(tokens):
             raise ValueError("the prompt has no tokens")
         if len(tokens) > data.max_prompt_tokens:
             shown = f" ({(tokens < 0).sum()} for images, which model.image_processor can shrink)" if pictures else ""
-            raise ValueError(
+            raise Overlong(
                 f"the prompt has {len(tokens)} tokens{shown}, over data.max_prompt_tokens ({data.max_prompt_tokens})"
             )
         if self.drawing and self.drawing[0].begin in tokens[:-1]:
@@ -78,17 +84,17 @@ class RowReader:
     def marked(self, content: str | Messages, pictures: tuple[Picture, ...]) -> np.ndarray | None:
         if not (pictures and isinstance(self.tokenizer, Processor)):
             return None
-        return self.tokenizer.encode_marked(content, len(pictures), self.config.data.chat_template_args)
+        return self.tokenizer.encode_marked(content, len(pictures), self.template_args)
 
     def check_room(self, tokens: np.ndarray, what: str, following: int) -> None:
         if (most := self.tokenizer.context_length) is not None and len(tokens) + following > most:
-            raise ValueError(
+            raise Overlong(
                 f"the prompt's {len(tokens)} tokens and {what} ({following}) are over the model's {most} positions"
             )
 
     def target(self, row: dict[str, Any], tokens: np.ndarray, pictures: tuple[Picture, ...], folder: Path) -> Segment:
         """The prompt and its `completion`, laid out as if the policy had made it."""
-        text, content, arguments = _completion(row), row["prompt"], self.config.data.chat_template_args
+        text, content, arguments = _completion(row), row["prompt"], self.template_args
         *pieces, last = text.split(TAG) if self.drawing else [text]
         ids = [self.tokenizer.continuation(content, pieces[0], arguments)] if pieces else []
         ids += [self.tokenizer.continuation(TAG, piece, arguments) for piece in pieces[1:]]

@@ -1,7 +1,26 @@
 """The shipped recipes. Each is a folder with a recipe.yaml and the files that it names."""
 
+import shutil
 from pathlib import Path
+
+from rlsys.errors import InputError
+from rlsys.files import new_folder
 
 
 def recipes() -> dict[str, Path]:
     return {file.parent.name: file for file in sorted(Path(__file__).parent.glob("*/recipe.yaml"))}
+
+
+def listing() -> str:
+    """Each recipe's first sentence says what it is for."""
+    about = {name: file.read_text(encoding="utf-8").partition("\n")[0] for name, file in recipes().items()}
+    return "\n".join(f"{name:<17}{text.lstrip('# ').partition('. ')[0].rstrip('.')}." for name, text in about.items())
+
+
+def copy_recipe(name: str, destination: Path) -> None:
+    if name not in recipes():
+        raise InputError(f"there is no recipe {name!r}; there are {', '.join(recipes())}")
+    with new_folder(destination) as folder:
+        for file in recipes()[name].parent.iterdir():
+            if not file.name.startswith("__"):
+                shutil.copyfile(file, folder / file.name)

@@ -75,6 +75,19 @@ class Tokenizer:
             raise ValueError("the model has no end token to close the completion with")
         return ids if ids and ids[-1] in self.end_ids else [*ids, ends[0]]
 
+    def between_turns(self, last: int, messages: Messages, template_args: Mapping[str, Any] | None) -> list[int]:
+        """What leads from a turn that ended with the token `last` to the next. Without `template_args`, plain text."""
+        text = "".join(message["content"] for message in messages)
+        if template_args is not None:
+            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}, *messages]
+            text = self._render(turns, {"add_generation_prompt": True, **template_args}).partition(_MARK)[2]
+        # After the token itself, as some tokenizers put a space before a text that stands alone.
+        ids = [
+            token for token in self.continuation(self.decode([last], special=True), text, {}) if token < self.classes
+        ]
+        closed = last in self.end_ids and bool(ids) and ids[0] in self.end_ids
+        return [token for token in ids[closed:] if token not in self.banned_ids]
+
     def _render(self, messages: Messages, options: Mapping[str, Any]) -> str:
         try:
             return self._inner.apply_chat_template(messages, tokenize=False, **{**self._clock, **options})

@@ -10,14 +10,14 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
     config = plan.config
     algorithm, sync = config.algorithm, config.sync
     reference = algorithm.reference
-    longest = max(len(prompt.tokens) for prompt in plan.train + plan.held_out)
     passes = config.run.steps * config.data.prompts_per_step / len(plan.train)
     schedule = "offline" if sync.offline else f"interval {sync.interval}, offset {sync.offset}"
     return {
         "model": f"{config.model.path}: {config.model.kind}, {plan.parameters / 1e6:,.1f}M parameters, "
         f"precision {config.model.precision}",
         **({"LoRA": f"rank {config.lora.rank}, {plan.published:,} parameters"} if config.lora.rank else {}),
-        "data": f"{len(plan.train):,} prompts to train, {len(plan.held_out):,} held out, of up to {longest:,} tokens",
+        "data": f"{len(plan.train):,} prompts to train, {len(plan.held_out):,} held out, "
+        f"of up to {plan.longest:,} tokens",
         **plan.notes,
         "rewards": " + ".join(f"{reward.weight:g} x {reward.name}" for reward in config.rewards) or "none",
         "batch": _batch(plan),
@@ -34,6 +34,8 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
 def _batch(plan: Plan) -> str:
     config, rollout, scene = plan.config, plan.config.rollout, plan.train[0].scene
     length = f"up to {rollout.max_new_tokens} new tokens"
+    if config.env.is_on:
+        length += f" in each of up to {config.env.max_turns} turns"
     if scene:
         length = f"{scene.horizon} frames of {len(scene.anchor)} codes, {config.world.recent} recent ones in memory"
     if config.algorithm.supervised:

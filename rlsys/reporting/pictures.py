@@ -1,5 +1,7 @@
 """What an evaluation leaves to look at: real and predicted frames side by side, or a grid of drawn images."""
 
+import base64
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,11 +10,13 @@ from PIL import Image, ImageDraw
 
 from rlsys.episodes import read_clip
 from rlsys.files import atomic_folder
+from rlsys.images import open_picture
 from rlsys.outcomes import ScoredGroup
-from rlsys.trajectory import Pixels
+from rlsys.trajectory import Pixels, Prompt
 
 _SMALLEST = 192  # a frame's height on the screen
 _CELL = 48  # an image's height in a grid
+_STRIP = 80  # a frame's greatest height in the report
 _CAPTION, _GAP = 16, 4
 _MILLISECONDS = 300
 
@@ -29,6 +33,27 @@ def write_pictures(folder: Path, groups: Sequence[ScoredGroup]) -> bool:
             if clip is not None:
                 _write_gif(partial / f"{place:03}.gif", read_clip(clip), pixels[0])
     return True
+
+
+def strip(frames: np.ndarray) -> str | None:
+    """Frames or images side by side, as a PNG in base64."""
+    if not len(frames):
+        return None
+    image = _enlarged(np.concatenate(list(frames), 1), max(1, _STRIP // frames.shape[1]))
+    return _encoded(image, (image.width, _STRIP))
+
+
+def prompt_pictures(prompt: Prompt) -> list[str | None]:
+    """Its images, or the real frames that are to be predicted."""
+    if prompt.clip:
+        return [strip(read_clip(prompt.clip)[2:])]
+    return [_encoded(open_picture(picture), (_SMALLEST, _SMALLEST)) for picture in prompt.pictures]
+
+
+def _encoded(image: Image.Image, box: tuple[int, int]) -> str:
+    image.thumbnail(box)
+    image.save(stream := io.BytesIO(), "PNG")
+    return base64.b64encode(stream.getvalue()).decode()
 
 
 def _write_gif(file: Path, real: np.ndarray, predicted: np.ndarray) -> None:

@@ -1,10 +1,13 @@
 """The rows of the logs."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
+from rlsys.config.schema import EvalConfig
 from rlsys.outcomes import Batch, ScoredGroup
+from rlsys.reporting.pictures import prompt_pictures, strip
 
 
 def batch_metrics(batch: Batch, step: int) -> dict[str, Any]:
@@ -34,6 +37,15 @@ def eval_metrics(groups: Sequence[ScoredGroup], prefix: str = "eval") -> dict[st
     return {f"{prefix}/reward": reward, **_by_reward(prefix, groups), **(measures or _lengths(prefix, groups))}
 
 
+def pass_metrics(groups: Sequence[ScoredGroup], config: EvalConfig) -> dict[str, float]:
+    """The chance that k of a group's completions, drawn without replacement, hold one that passes."""
+    failed = [sum(reward is None or reward < config.pass_reward for reward in group.rewards) for group in groups]
+    return {
+        f"eval/pass@{k}": fmean(1 - math.comb(count, k) / math.comb(config.group_size, k) for count in failed)
+        for k in config.pass_at
+    }
+
+
 def control_metrics(controls: Mapping[str, Sequence[ScoredGroup]]) -> dict[str, Any]:
     return {key: value for name in controls for key, value in eval_metrics(controls[name], f"control/{name}").items()}
 
@@ -52,6 +64,27 @@ def eval_sample_rows(groups: Sequence[ScoredGroup], step: int) -> Iterator[dict[
     return (_sample(step, group, member) for group in groups for member in range(len(group.completions)))
 
 
+def example_row(step: int, group: ScoredGroup) -> dict[str, Any]:
+    """A whole group, with all that the report shows of it."""
+    trajectories = [
+        {
+            "completion": _shortened(completion.text),
+            "truncated": completion.truncated,
+            "reward": group.rewards[member],
+            "scores": {name: scores[member] for name, scores in group.scores.items()},
+            "picture": None if group.pixels is None else strip(group.pixels[member]),
+        }
+        for member, completion in enumerate(group.completions[:16])
+    ]
+    prompt = group.prompt
+    asked = {"prompt": _shortened(prompt.text), "pictures": prompt_pictures(prompt), "video": prompt.clip is not None}
+    return {"step": step, "prompt_id": prompt.id, **asked, "trajectories": trajectories}
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 8000 else f"{text[:4000]}\n…\n{text[-4000:]}"
+
+
 def _sample(step: int, group: ScoredGroup, member: int) -> dict[str, Any]:
     completion = group.completions[member]
     return {
@@ -60,17 +93,20 @@ def _sample(step: int, group: ScoredGroup, member: int) -> dict[str, Any]:
         "completion": completion.text,
         "truncated": completion.truncated,
         "reward": group.rewards[member],
+        **{name: column[member] for name, column in group.extras.items()},
     }
 
 
 def _by_reward(prefix: str, groups: Sequence[ScoredGroup]) -> dict[str, float | None]:
-    return {f"{prefix}/{name}": _mean(s for group in groups for s in group.scores[name]) for name in groups[0].scores}
+    columns: list[dict[str, Any]] = [{**group.scores, **group.logged} for group in groups]
+    names = dict.fromkeys(name for own in columns for name in own)
+    return {f"{prefix}/{name}": _mean(value for own in columns for value in own.get(name, ())) for name in names}
 
 
 def _lengths(prefix: str, groups: Sequence[ScoredGroup]) -> dict[str, float]:
     completions = [completion for group in groups for completion in group.completions]
-    drawing = [name for name in ("images", "unfinished_images") if name in groups[0].diagnostics]
-    return {f"{prefix}/{name}": fmean(group.diagnostics[name] for group in groups) for name in drawing} | {
+    counts = [name for name in ("images", "unfinished_images", "turns", "timed_out") if name in groups[0].diagnostics]
+    return {f"{prefix}/{name}": fmean(group.diagnostics[name] for group in groups) for name in counts} | {
         f"{prefix}/length": fmean(completion.length for completion in completions),
         f"{prefix}/truncated": fmean(completion.truncated for completion in completions),
     }

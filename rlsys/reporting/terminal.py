@@ -83,7 +83,7 @@ class Terminal:
         controls = list(dict.fromkeys(key.split("/")[1] for key in rows[-1] if key.startswith("control/")))
         measures = Table("held out", *titles, *(name.replace("_", " ") for name in controls))
         for name in _held_out(rows[-1]):
-            values = [row.get(f"eval/{name}") for row in rows] + [rows[-1][f"control/{c}/{name}"] for c in controls]
+            values = [row.get(f"eval/{name}") for row in rows] + [rows[-1].get(f"control/{c}/{name}") for c in controls]
             measures.add_row(Text(name), *map(_number, values))
         self._console.print(measures)
 
@@ -91,10 +91,7 @@ class Terminal:
         answers = Table("prompt", *titles)
         for prompt in prompts[:_SAMPLES]:
             if not prompt.scene and all((step, prompt.id) in said for step in steps):
-                asked = prompt.content if isinstance(prompt.content, str) else prompt.content[-1].get("content")
-                if isinstance(asked, list):
-                    asked = "".join(part.get("text") or "<image>" for part in asked)
-                answers.add_row(*(_cell(text) for text in (str(asked), *(said[step, prompt.id] for step in steps))))
+                answers.add_row(*map(_cell, (prompt.text, *(said[step, prompt.id] for step in steps))))
         if answers.row_count:
             self._console.print(answers)
 

@@ -2,29 +2,50 @@
 
 import random
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
 from rlsys.config import Config
 from rlsys.episodes import read_clip
-from rlsys.rewards.arguments import offer
-from rlsys.rewards.function import load_rewards
+from rlsys.rewards.arguments import Offer, TrainerState
+from rlsys.rewards.conventions import Scores
+from rlsys.rewards.function import Reward
 from rlsys.rewards.measures import measure
+from rlsys.rewards.model import RewardModel
 from rlsys.trajectory import Group, Pixels, Prompt
 
 
 class RewardWorker:
-    def __init__(self, config: Config, background: np.ndarray | None = None) -> None:
-        self._config, self._rewards, self._background = config, load_rewards(config), background
+    def __init__(self, config: Config, background: np.ndarray | None = None, role: str = "reward") -> None:
+        self._config, self._background = config, background
+        self._rewards = {at: Reward(config, at) for at, own in enumerate(config.rewards) if own.role == role}
+        self._models = [own.function for own in self._rewards.values() if isinstance(own.function, RewardModel)]
+        self.wake()
 
-    def score(self, index: int, prompt: Prompt, group: Group, seed: int) -> list[float | None]:
-        """Scores a group with one reward. Seeding the global generators lets a reward that draws from them repeat."""
+    def score(
+        self, index: int, groups: Sequence[tuple[Prompt, Group]], seed: int, state: TrainerState | None = None
+    ) -> list[Scores]:
+        """Scores groups with one reward. Seeding the global generators lets a reward that draws from them repeat."""
         seed = (seed + index) % 2**32
         random.seed(seed)
         np.random.seed(seed)
         if torch := sys.modules.get("torch"):
             torch.manual_seed(seed)
-        return self._rewards[index].score(prompt, offer(prompt, group, self._background))
+        return self._rewards[index].score(
+            [Offer(self._config, *pair, state or TrainerState(), self._background) for pair in groups]
+        )
+
+    def rest(self) -> None:
+        """LPIPS is small, and stays."""
+        for model in self._models:
+            model.rest()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        for model in self._models:
+            model.wake()
 
     def measure(self, prompt: Prompt, pixels: Pixels) -> dict[str, float]:
         assert prompt.clip and self._background is not None

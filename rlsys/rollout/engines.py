@@ -20,7 +20,8 @@ class Engine(Protocol):
     def load(self, buckets: Iterable[Bucket]) -> None:
         """Takes a version of the weights, and forgets all that it computed with the last."""
 
-    def propose(self, requests: Sequence[Request], *, evaluation: bool) -> list[Proposal]: ...
+    def propose(self, requests: Sequence[Request], *, evaluation: bool, alone: bool = False) -> list[Proposal]:
+        """With `alone`, one sample for each request."""
 
     def rest(self) -> None:
         """Leaves its cards' memory to other roles, until `wake`."""

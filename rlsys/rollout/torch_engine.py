@@ -37,12 +37,13 @@ class TorchEngine:
         pack_linears(self.policy)
 
     @torch.inference_mode()
-    def propose(self, requests: Sequence[Request], *, evaluation: bool) -> list[Proposal]:
+    def propose(self, requests: Sequence[Request], *, evaluation: bool, alone: bool = False) -> list[Proposal]:
         settings = self._config.eval if evaluation else self._config.rollout
         if isinstance(self.writer, InterleavedWriter):
             return self.writer.write(requests, settings.group_size, settings.temperature)
         (head,) = self.policy.heads(settings.temperature or 1.0).values()
-        proposer = self._proposer([request.seed for request in requests], self.writer.limit(requests), evaluation)
+        seeds = [request.seed for request in requests]
+        proposer = self._proposer(seeds, self.writer.limit(requests), evaluation, alone)
         return self.writer.write(requests, proposer, partial(self.policy.token_logits, head))
 
     def rest(self) -> None:
@@ -62,11 +63,13 @@ class TorchEngine:
         rule = image_rule(config.interleaved, completions.tokenizer)
         return InterleavedWriter(self.policy, completions, budget, rule, codec)
 
-    def _proposer(self, seeds: list[int], limit: int, evaluation: bool) -> Proposer:
+    def _proposer(self, seeds: list[int], limit: int, evaluation: bool, alone: bool) -> Proposer:
         config, rollout, prompts = self._config, self._config.rollout, len(seeds)
         name, width = config.proposer(evaluation=evaluation), config.sequences(evaluation=evaluation)
         if name == "sample":
-            return Sampler(seeds, width, limit, rollout, greedy=evaluation and not config.eval.temperature)
+            return Sampler(
+                seeds, 1 if alone else width, limit, rollout, greedy=evaluation and not config.eval.temperature
+            )
         if evaluation:
             return BeamSearch(prompts, 1, width, commit=True)
         if name == "beam":

@@ -9,6 +9,7 @@ from rlsys.config.world import Layout
 from rlsys.model_files import locate_model
 from rlsys.policies.weights import Bucket
 from rlsys.rollout.diagnostics import Proposal
+from rlsys.rollout.dialogues import Dialogues
 from rlsys.rollout.engines import Card, start_engine
 from rlsys.trajectory import VISUAL, Group, Pixels, Request
 from rlsys.vision.video_codec import Codec
@@ -21,6 +22,7 @@ class RolloutWorker:
         # Before the engine, since vLLM takes the memory that it finds free.
         self._codec = Codec(config.world, locate_model(config.model.path)) if config.is_world and pixels else None
         self.engine, self.description = start_engine(config, card or Card())
+        self._proposer = Dialogues(config, self.engine) if config.env.is_on else self.engine
 
     def load(self, version: int, buckets: Iterable[Bucket]) -> None:
         self.engine.load(buckets)
@@ -28,7 +30,7 @@ class RolloutWorker:
 
     def generate(self, requests: Sequence[Request], *, evaluation: bool = False) -> list[Group]:
         name, groups = self._config.proposer(evaluation=evaluation), []
-        for request, made in zip(requests, self.engine.propose(requests, evaluation=evaluation), strict=True):
+        for request, made in zip(requests, self._proposer.propose(requests, evaluation=evaluation), strict=True):
             parts = made.trajectories, made.diagnostics, name != "sample", self._pixels(request, made)
             groups.append(Group(request.prompt_id, self.version, name, *parts))
         return groups

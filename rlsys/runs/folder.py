@@ -30,6 +30,7 @@ class RunFolder:
         self.path = Path(path)
         self.model = self.path / "model"
         self.config_file = self.path / "config.yaml"
+        self.report = self.path / "report.html"
         self.checkpoints = Checkpoints(self.path)
         self.logs = Logs(self.path)
 

@@ -7,9 +7,9 @@ from typing import Any
 from rlsys.config import Config
 from rlsys.config.options import leaves
 from rlsys.config.secrets import find_secrets, without_secrets
-from rlsys.functions import file_of
+from rlsys.functions import file_of, is_url
 
-_FUNCTION_KEYS = ("fn", "advantage", "surrogate")
+_FUNCTION_KEYS = ("fn", "advantage", "surrogate", "tools")
 _MEANING: tuple[str, ...] = ("model.kind", "model.train_vision", "interleaved.", "world.codec", "world.frame_codes")
 _MEANING += ("world.context_codes", "world.action_", "world.instruction_", "lora.")
 
@@ -19,14 +19,21 @@ def run_identity(config: Config, contents: Mapping[str, str | None]) -> dict[str
     identity: dict[str, Any] = {"rewards": len(config.rewards)}
     secrets = find_secrets(config)  # which may change
     for key, spec, value in leaves(config):
-        if spec.name in _FUNCTION_KEYS and (file := file_of(value)):
-            value = f"{file.name}:{value.rpartition(':')[2]}"  # a project may move
+        if spec.name in _FUNCTION_KEYS and value:
+            value = list(map(_wherever, value)) if isinstance(value, list) else _wherever(value)
         if not spec.metadata["may_change"]:
             identity[key] = without_secrets(value, secrets) if isinstance(value, dict) else value
     if config.optimizer.decay != "constant":
         identity["run.steps"] = config.run.steps
     identity |= {key: {"content": fingerprint} for key, fingerprint in contents.items()}
     return json.loads(json.dumps(identity))
+
+
+def _wherever(spec: str) -> str:
+    """A project may move, and so may a server."""
+    if is_url(spec):
+        return "a server"
+    return f"{file.name}:{spec.rpartition(':')[2]}" if (file := file_of(spec)) else spec
 
 
 def meaning(identity: Mapping[str, Any]) -> dict[str, Any]:

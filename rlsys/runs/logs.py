@@ -13,8 +13,9 @@ METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 EVAL_SAMPLES = "eval_samples.jsonl"
 SEARCHES = "searches.jsonl"
+EXAMPLES = "examples.jsonl"
 EVENTS = "events.jsonl"  # never cut back, as it tells of the resumes too
-LOGS = (METRICS, SAMPLES, EVAL_SAMPLES, SEARCHES)
+LOGS = (METRICS, SAMPLES, EVAL_SAMPLES, SEARCHES, EXAMPLES)
 
 
 class Logs:

@@ -5,7 +5,6 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from rlsys.errors import InputError, RunError
@@ -34,18 +33,25 @@ class Requests:
             request.unlink(missing_ok=True)
             answer.unlink(missing_ok=True)
 
-    async def serve(self, scale: Callable[[Mapping[str, int]], None]) -> None:
+    async def serve(self, scale: Callable[[Mapping[str, int]], None], note: Callable[[str], None]) -> None:
         while True:
-            for request in sorted(self._folder.glob(".scale-*.request")):
-                with suppress(FileNotFoundError):  # the asker has given up
-                    counts, refusal = json.loads(request.read_bytes()), None
-                    request.unlink()
-                    try:
-                        scale(counts)
-                    except InputError as error:
-                        refusal = str(error)
-                    write_json(request.with_suffix(".answer"), refusal)
+            try:
+                for request in sorted(self._folder.glob(".scale-*.request")):
+                    self._answer(request, scale)
+            except FileNotFoundError:
+                pass  # the asker has given up
+            except OSError as error:
+                note(f"warning: a request to scale could not be served: {error}")
             await asyncio.sleep(_POLL_SECONDS)
+
+    def _answer(self, request: Path, scale: Callable[[Mapping[str, int]], None]) -> None:
+        counts, refusal = json.loads(request.read_bytes()), None
+        request.unlink()
+        try:
+            scale(counts)
+        except InputError as error:
+            refusal = str(error)
+        write_json(request.with_suffix(".answer"), refusal)
 
     def clear(self) -> None:
         """Those of an earlier job."""

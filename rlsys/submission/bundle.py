@@ -15,7 +15,7 @@ from rlsys.config.secrets import FORWARDED
 from rlsys.data.attachments import attachments
 from rlsys.errors import InputError
 from rlsys.files import write_json
-from rlsys.functions import local_imports
+from rlsys.functions import is_function_spec, local_imports
 from rlsys.runs.folder import INPUTS
 from rlsys.submission.entry import CONFIG, FILES, JOB
 
@@ -40,7 +40,7 @@ def find_shipment(config: Config, shared: Sequence[Path]) -> Shipment:
             raise InputError(f"{key}: no file {value}. If only the cluster has it, name its folder with --shared")
         else:
             try:
-                files.extend(attachments(Path(value)) if kind == "data" else local_imports(Path(value)))
+                files.extend(attachments(config.data, key[5:]) if kind == "data" else local_imports(Path(value)))
             except ValueError as error:
                 raise InputError(f"{key}: {error}") from None
         return value
@@ -59,14 +59,18 @@ def pack_job(folder: Path, config: Config, shipment: Shipment, environment: Mapp
     """The files keep their places relative to each other, as rows and manifests name them so."""
     config, inputs = copy.deepcopy(config), None
     if shipment.files:
-        root, digest = Path(os.path.commonpath([file.parent for file in shipment.files])), hashlib.sha256()
+        folders = [
+            Path(own) for own in (config.data.train, config.data.eval) if own and own not in shipment.left.values()
+        ]
+        folders = [own for own in folders if own.is_absolute() and own.is_dir()]
+        root, digest = Path(os.path.commonpath([*folders, *(file.parent for file in shipment.files)])), hashlib.sha256()
         for file in shipment.files:
             _copy(file, folder / FILES / (name := file.relative_to(root)))
             digest.update(bytes(name) + b"\0" + hashlib.sha256(file.read_bytes()).digest())
         inputs = Path(config.run.dir, INPUTS, digest.hexdigest()[:12])
 
         def moved(key: str, kind: Kind, value: str) -> str:
-            stays = key in shipment.left or kind not in ("data", "function")
+            stays = value in shipment.left.values() or _stays(kind, value, ())
             return value if stays else str(inputs / Path(value).relative_to(root))
 
         map_paths(config, moved)
@@ -88,13 +92,18 @@ def pack_command(
 
 
 def _stays(kind: Kind, value: str, shared: Sequence[Path]) -> bool:
-    return kind in ("model", "folder") or any(Path(value).is_relative_to(folder) for folder in shared)
+    return (
+        kind in ("model", "folder")
+        or not Path(value).is_absolute()
+        or any(Path(value).is_relative_to(folder) for folder in shared)
+    )
 
 
 def _local_modules(config: Config) -> list[Path]:
     algorithm, drawing = config.algorithm, config.interleaved
-    specs = [algorithm.advantage, algorithm.surrogate, config.world.codec, drawing.codec, drawing.layers]
-    sources = {spec.rpartition(":")[0] for spec in (*specs, *(reward.fn for reward in config.rewards)) if spec}
+    specs = [algorithm.advantage, algorithm.surrogate, config.world.codec, drawing.codec, drawing.layers, config.env.fn]
+    specs += [*config.env.tools, *(reward.fn for reward in config.rewards)]
+    sources = {spec.rpartition(":")[0] for spec in specs if spec and is_function_spec(spec)}
     names = {source.partition(".")[0] for source in sources if source and not source.endswith(".py")}
     return local_imports(Path.cwd(), names - {"rlsys"})
 

@@ -31,7 +31,7 @@ def submit(
     if unset := [name for name in env if name not in os.environ]:
         raise InputError(f"--env: takes a variable's name, and {unset[0].partition('=')[0]} is not set here")
     service = JobService(address)
-    with hiding_secrets(config), tempfile.TemporaryDirectory(prefix="rlsys-") as folder:
+    with hiding_secrets(find_secrets(config)), tempfile.TemporaryDirectory(prefix="rlsys-") as folder:
         shipment = find_shipment(config, [Path(os.path.abspath(path)) for path in shared])  # noqa: PTH100
         _validate(config, shipment, terminal)
         for key, path in shipment.left.items():

@@ -160,3 +160,24 @@ def test_bad_files_are_refused_with_the_cause(tmp_path, text, message):
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(InputError, match=re.escape(message)):
         load_config(tmp_path / "job.yaml")
+
+
+@given(
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.integers(1, 9),
+    st.sampled_from(["{}e-6", "{}.0E-06", "0.00000{}", "'{}e-6'"]),
+)
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path_factory, encoding, ending, digit, form):
+    lines = ["model: {path: m}", "data:", "  train: é.csv  ", "", "rewards: [{fn: length}]", "optimizer:"]
+    file = tmp_path_factory.mktemp("saved") / "job.yaml"
+    file.write_bytes(ending.join([*lines, f"  lr: {form.format(digit)}"]).encode(encoding))
+    config = load_config(file)
+    assert (config.optimizer.lr, config.data.train) == (float(f"{digit}e-6"), str(file.with_name("é.csv")))
+
+
+@given(st.lists(st.sampled_from([*"\n\t :-[]{},&*!'${1", "run", "steps", "rewards", "fn", "algorithm", "name"])))
+def test_any_text_is_a_config_or_an_input_error(tmp_path_factory, pieces):
+    (file := tmp_path_factory.mktemp("any") / "job.yaml").write_text("model: {path: m}\n" + "".join(pieces))
+    with pytest.raises(InputError):
+        load_config(file)

@@ -6,7 +6,7 @@ import pytest
 
 from rlsys import InputError
 from rlsys.data.order import PromptOrder
-from rlsys.data.prompts import load_prompts, prompts_fingerprint
+from rlsys.data.prompts import Prompts, prompts_fingerprint
 from rlsys.data.rows import RowReader
 from rlsys.policies.tokenizer import Tokenizer
 from tests import tiny
@@ -18,9 +18,8 @@ CHAT = [{"role": "user", "content": "ef"}]
 def load(configure, model, tmp_path):
     def prompts(content, *overrides):
         (tmp_path / "rows.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_prompts(
-            "train", RowReader(configure(f"data.train={tmp_path}/rows.jsonl", *overrides), Tokenizer(model()))
-        )
+        config = configure(f"data.train={tmp_path}/rows.jsonl", *overrides)
+        return Prompts("train", RowReader(config, Tokenizer(model()), None, config.data.chat_template_args))
 
     return prompts
 
@@ -59,7 +58,7 @@ def test_data_is_known_by_content_however_it_was_saved(load):
     [
         ('{"prompt": "e"', "not valid JSON"),
         ('["e"]', "must be one JSON object"),
-        ('{"question": "e"}', "no 'prompt' column; it has 'question'"),
+        ('{"question": "e"}', "no 'prompt' or 'input' column; it has 'question'"),
         ('{"prompt": "e", "prompt": "f"}', "the key 'prompt' stands twice"),
         ('{"prompt": ""}', "the prompt is empty"),
         ('{"prompt": null}', "the prompt must be text or a list of messages"),
@@ -71,7 +70,7 @@ def test_data_is_known_by_content_however_it_was_saved(load):
         ('{"prompt": "e", "completions": 1}', "rewards get their own 'completions'"),
         (json.dumps({"prompt": "e" * 600}), "the prompt has 601 tokens, over data.max_prompt_tokens (550)"),
         (json.dumps({"prompt": "e" * 510}), "the prompt's 511 tokens and rollout.max_new_tokens (6) are over"),
-        ("[" * 100_000, "maximum recursion depth"),
+        ("[" * 100_000, "it is nested over the limit"),
     ],
     ids=lambda value: value[:30],
 )

@@ -4,11 +4,12 @@ import json
 from dataclasses import replace
 
 import pytest
+import transformers
 from PIL import Image
 
 import rlsys
 from rlsys.cluster.connection import connect
-from tests import tiny, worlds
+from tests import games, tiny, worlds
 from tests.end_to_end import read_log
 
 
@@ -69,6 +70,27 @@ def test_text_is_trained_supervised_by_the_learners_alone_and_resumes(configure,
     metrics = rlsys.train(configure(*given, "run.steps=60", "optimizer.eps=1e-8")).metrics
     assert [row["step"] for row in metrics] == list(range(1, 61))
     assert metrics[-1]["loss/total"] < 0.6 * metrics[0]["loss/total"]
+
+
+def test_a_policy_learns_what_only_an_observation_tells(configure, tmp_path):
+    judge = tiny.write_model(tmp_path / "judge")
+    transformers.AutoModelForSequenceClassification.from_pretrained(judge, num_labels=1).save_pretrained(judge)
+    (tmp_path / "mine.py").write_text("async def f(solution_str): return {'score': 0, 'size': len(solution_str)}")
+    rewards = f"rewards=[{{fn: reward_model, model: {judge}, weight: 0}}, {{fn: '{tmp_path}/mine.py:f'}}]"
+    config = configure(
+        "data={{train: {0}, eval: {0}}}".format(tiny.write_rows(tmp_path / "rows.jsonl", games.ROWS)),
+        *(games.ONE_TOKEN, f"env.fn={games.__file__}:Whisper", rewards, "rollout.group_size=32"),
+        *(
+            "run={steps: 60, eval_every: 0, tensorboard: true}",
+            "eval={temperature: 1, group_size: 32, pass_at: [1, 8]}",
+        ),
+        *("optimizer={lr: 0.002, eps: 1e-8}", "algorithm={advantage: group_centered, entropy_coef: 0.02}"),
+    )
+    first, *_, last = (result := rlsys.train(config)).metrics
+    assert first["eval/pass@1"] < 0.3 and last["eval/pass@8"] >= last["eval/pass@1"] == last["eval/environment"] > 0.8
+    assert last["rollout/turns"] == 2 and last["reward/f/size"] >= 0.9 and last["reward/reward_model"] != 0
+    assert "f/size" in read_log(result.run_dir, "samples")[0] and any((result.run_dir / "tensorboard").iterdir())
+    assert "user: a\nassistant: e" in (result.run_dir / "report.html").read_text()
 
 
 def test_an_interleaved_policy_learns_to_draw_and_its_evaluation_leaves_a_grid(configure_drawing, tmp_path):

@@ -74,6 +74,7 @@ class Job:
                 ],
                 "rollout": {"group_size": 4, "max_new_tokens": 6},
                 "optimizer": {"lr": 0.003},
+                "cluster": {"reward": {"workers": 1}},
             },
         )
 
@@ -189,7 +190,8 @@ def test_a_job_is_submitted_watched_scaled_and_stopped(cluster, model, tmp_path)
     assert "no job is running" in command("scale", job.run, "--rollout", "2", status=2)
     files = [file for folder in (job.run, Path(cluster.logs)) for file in folder.rglob("*") if file.is_file()]
     assert [file for file in files if SECRET.encode() in file.read_bytes()] == [] and SECRET not in str(job.info())
-    assert "resuming from step" in command("check", job.run / "config.yaml")  # which finds the shipped files
+    # The saved config finds the files that were shipped.
+    assert "resuming from step" in command("check", job.run / "config.yaml", f"cluster.address={cluster.address}")
 
 
 def test_a_job_that_loses_each_role_and_a_node_ends_as_an_undisturbed_one(cluster, model, tmp_path):

@@ -11,11 +11,12 @@ from safetensors.torch import load_file
 from torch.multiprocessing import spawn
 
 from rlsys import InputError
+from rlsys.config import Config
 from rlsys.data.dataset import demonstration
 from rlsys.learner.engine import Rendezvous
 from rlsys.learner.storage import export_model
 from rlsys.plan import make_plan
-from rlsys.rewards.arguments import offer
+from rlsys.rewards.arguments import Offer
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.trajectory import TEXT, VISUAL
 from tests import drawing, plain, tiny
@@ -61,7 +62,7 @@ def test_rows_switch_on_their_own_and_record_the_models_probabilities(configure_
     )
     policy, counts, unfinished = load(plan.config.model.path), set(), 0
     for prompt, group in zip(*generate(RolloutWorker(plan.config), plan), strict=True):
-        offered, cut = offer(prompt, group, None), []
+        offered, cut = Offer(Config(), prompt, group).lists(), []
         for trajectory, text, images in zip(
             group.trajectories, offered["completions"], offered["drawn_images"], strict=True
         ):

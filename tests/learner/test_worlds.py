@@ -90,7 +90,9 @@ def test_the_real_future_changes_rewards_and_nothing_that_is_generated(configure
     for overrides in ([], [f"data.train={worlds.write_episodes(tmp_path / 'other', change=blank)}", "data.eval=null"]):
         plan = make_plan(configure_world(f"world.codec_args={codec}", *overrides))
         (group,) = RolloutWorker(plan.config).generate(requests_for(plan.train[:1]))
-        results.append((group, RewardWorker(plan.config, plan.background).score(0, plan.train[0], group, 0)))
+        results.append(
+            (group, RewardWorker(plan.config, plan.background).score(0, [(plan.train[0], group)], 0)[0].values)
+        )
     (one, reward), (other, changed) = results
     assert one.diagnostics == other.diagnostics and np.array_equal(one.pixels, other.pixels)
     assert [t.ids(VISUAL) for t in one.trajectories] == [t.ids(VISUAL) for t in other.trajectories]

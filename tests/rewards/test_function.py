@@ -6,7 +6,7 @@ import pytest
 
 from rlsys import InputError, RunError
 from rlsys.config.schema import Config, RewardConfig
-from rlsys.rewards.arguments import offer
+from rlsys.rewards.arguments import Offer
 from rlsys.rewards.function import Reward, total_rewards
 from rlsys.rewards.text import exact_match
 from rlsys.trajectory import Group, Prompt
@@ -17,7 +17,7 @@ GROUP = Group("p-7", 0, "sample", tuple(replace(tiny.completion([0], [n, 1]), te
 
 
 def score(reward, prompt=PROMPT):
-    return reward.score(prompt, offer(prompt, GROUP, None))
+    return reward.score([Offer(Config(), prompt, GROUP)])[0].values
 
 
 @pytest.fixture
@@ -32,7 +32,9 @@ def reward(tmp_path):
 def test_a_function_gets_trls_arguments(reward):
     function = reward("def f(**given):\n    f.given = given\n    return [1, None]", args={"strict": True})
     assert score(function) == [1.0, None]
-    assert function._function.given == {
+    given = function.function.given
+    assert [callable(given.pop(name)) for name in ("log_metric", "log_extra", "trainer_state")] == [True, True, False]
+    assert given == {
         "prompts": ["ask", "ask"],
         "completions": ["x", "y"],
         "completion_ids": [[4, 1], [5, 1]],
@@ -41,7 +43,7 @@ def test_a_function_gets_trls_arguments(reward):
         "strict": True,
     }
     score(function, replace(PROMPT, content=[{"role": "user", "content": "ask"}]))
-    assert function._function.given["completions"][1] == [{"role": "assistant", "content": "y"}]
+    assert function.function.given["completions"][1] == [{"role": "assistant", "content": "y"}]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,7 @@ def test_a_failure_names_the_prompt(reward, body, cause):
 )
 def test_a_function_that_cannot_be_called_is_refused(reward, source, cause):
     with pytest.raises(InputError, match=rf"^rewards\[0\].*{re.escape(cause)}"):
-        reward(source).check([PROMPT], "data.train")
+        reward(source).check(Offer(Config(), PROMPT, GROUP), "data.train")
 
 
 def test_an_async_function_keeps_its_event_loop(reward):
@@ -99,9 +101,9 @@ def test_an_async_function_keeps_its_event_loop(reward):
 
 
 def test_an_answer_that_a_built_in_cannot_read_is_found_before_the_run():
-    with pytest.raises(InputError, match="rows, row 2: exact_match needs text or a number"):
-        Reward(Config(rewards=[RewardConfig("exact_match")]), 0).check(
-            [PROMPT, replace(PROMPT, columns={"answer": ["x"]})], "rows"
+    with pytest.raises(InputError, match="rows, prompt 'p-7': exact_match needs text or a number"):
+        Reward(Config(rewards=[RewardConfig("exact_match")]), 0).check_answers(
+            [Offer(Config(), replace(PROMPT, columns={"answer": ["x"]}), GROUP)], "rows"
         )
 
 

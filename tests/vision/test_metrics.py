@@ -111,6 +111,6 @@ def test_the_published_recipe_runs_at_a_small_width(vgg, tmp_path):
     assert anchor.max() <= 4374 < context.min() and context.max() <= 8749 < action.min() and action.max() <= 9005
     (group,) = job.rollout.generate(requests_for(plan.train))
     assert group.diagnostics["prefix_lengths"] == [1373 + 93 * min(frame, 6) for frame in range(10)]
-    scores = np.sum([rewards.score(index, prompt, group, 0) for index in range(2)], 0)
+    scores = np.sum([rewards.score(index, [(prompt, group)], 0)[0].values for index in range(2)], 0)
     learned, _ = job.train([group], [scores.tolist()])
     assert learned["visual/steps"] == 4 * 10 * 80 and learned["policy/logprob_gap"] < 1e-4 and learned["grad_norm"] > 0

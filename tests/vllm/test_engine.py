@@ -12,7 +12,7 @@ from rlsys.plan import make_plan
 from rlsys.policies import weights
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.trajectory import Request
-from tests import plain, seeing, tiny, worlds
+from tests import games, plain, seeing, tiny, worlds
 from tests.local import LocalJob, random_rewards, requests_for
 from tests.vllm.conftest import VLLM, WIDE
 
@@ -107,6 +107,10 @@ def test_completions_end_by_the_same_rules_and_follow_their_seeds(configure_vllm
     assert ids[0] == ids[1] != ids[2] and alone.diagnostics["unique_trajectories"] > 24
     answers = worker.engine.llm.generate({"prompt_token_ids": requests[0].tokens.tolist()}, use_tqdm=False)
     assert answers[0].num_cached_tokens == 64
+
+
+def test_turns(configure_vllm, tmp_path):
+    games.turns_keep_their_ids_and_only_they_are_trained(configure_vllm, tmp_path)
 
 
 def test_frames_are_sampled_among_the_codes_from_bounded_memory(configure_world, tmp_path):

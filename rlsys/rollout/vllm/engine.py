@@ -35,7 +35,7 @@ class VllmEngine:
     def load(self, buckets: Iterable[Bucket]) -> None:
         self._weights.load(buckets)
 
-    def propose(self, requests: Sequence[Request], *, evaluation: bool) -> list[Proposal]:
+    def propose(self, requests: Sequence[Request], *, evaluation: bool, alone: bool = False) -> list[Proposal]:
         config, rollout = self._config, self._config.rollout
         settings = config.eval if evaluation else rollout
         self.llm.collective_rpc("shape_logits", args=(settings.temperature or 1.0, config.world.frame_codes))
@@ -43,7 +43,7 @@ class VllmEngine:
         if settings.temperature:
             options |= {"temperature": 1.0, "top_p": rollout.top_p, "top_k": rollout.top_k or 0}
         if self._completions:
-            return self._texts(requests, settings.group_size, options, self._completions)
+            return self._texts(requests, 1 if alone else settings.group_size, options, self._completions)
         return self._videos(requests, settings.group_size, options)
 
     def rest(self) -> None:

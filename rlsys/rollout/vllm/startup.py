@@ -47,7 +47,9 @@ def start(config: Config, tokenizer: Tokenizer | None, share: float, *, sleeps: 
         "use_tqdm_on_load": False,
     }
     if tokenizer:
-        longest = config.data.max_prompt_tokens + rollout.max_new_tokens
+        longest = config.data.max_prompt_tokens + (
+            config.env.max_tokens if config.env.is_on else rollout.max_new_tokens
+        )
         arguments["max_model_len"] = min(longest, tokenizer.context_length or longest)
     if isinstance(tokenizer, Processor):
         arguments |= {"mm_processor_kwargs": tokenizer.settings, "limit_mm_per_prompt": {"video": 0, "audio": 0}}

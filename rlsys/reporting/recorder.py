@@ -1,0 +1,61 @@
+"""Where the rows of a training run go: its logs, the terminal, the trackers and the report."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from rlsys.config import Config
+from rlsys.outcomes import EXAMPLES, Batch, ScoredGroup
+from rlsys.reporting.page import write_report
+from rlsys.reporting.pictures import write_pictures
+from rlsys.reporting.rows import eval_sample_rows, example_row, sample_rows, search_rows
+from rlsys.reporting.terminal import Terminal
+from rlsys.reporting.trackers import Track
+from rlsys.reporting.warnings import WINDOW, warnings_of
+from rlsys.runs import logs
+from rlsys.runs.folder import RunFolder
+
+REPORT_SECONDS = 60.0
+_WARN_AGAIN = 100  # steps
+
+
+class Recorder:
+    def __init__(self, config: Config, folder: RunFolder, terminal: Terminal, trackers: Sequence[Track]) -> None:
+        self._run, self._folder, self._terminal, self._trackers = config.run, folder, terminal, trackers
+        self._recent = deque[Mapping[str, Any]](maxlen=WINDOW)
+        self._warned: dict[str, int] = {}
+        self._next_report = 0.0
+
+    def batch(self, step: int, batch: Batch, advantages: Mapping[tuple[int, int], float]) -> None:
+        self._log(logs.SAMPLES, sample_rows(batch, step, advantages))
+        self._log(logs.SEARCHES, search_rows(batch, step))
+        if self._run.shows_examples(step):
+            self._log(logs.EXAMPLES, (example_row(step, group) for group in batch.groups[:EXAMPLES] if group.scores))
+
+    def evaluation(self, step: int, groups: Sequence[ScoredGroup]) -> None:
+        write_pictures(self._folder.pictures(step), groups)
+        self._log(logs.EVAL_SAMPLES, eval_sample_rows(groups, step))
+
+    def step(self, row: Mapping[str, Any]) -> None:
+        step = row["step"]
+        self._folder.logs.append(logs.METRICS, [row])
+        self._terminal.step(row, brief=not self._run.due(step, self._run.print_every))
+        for track in self._trackers:
+            track(row)
+        self._recent.append(row)
+        for key, warning in warnings_of(self._recent).items() if step >= min(WINDOW, self._run.steps) else ():
+            if step >= self._warned.get(key, -_WARN_AGAIN) + _WARN_AGAIN:
+                self._warned[key] = step
+                self._terminal.say(f"step {step:>4}  warning: {warning}")
+        if step and time.monotonic() >= self._next_report:
+            self.report()
+
+    def report(self) -> None:
+        began = time.monotonic()
+        write_report([self._folder], self._folder.report)
+        self._next_report = began + max(REPORT_SECONDS, 100 * (time.monotonic() - began))
+
+    def _log(self, log: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        self._folder.logs.append(log, islice(rows, self._run.max_logged_samples))

@@ -1,0 +1,34 @@
+"""What is going wrong in a run, in plain words."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+WINDOW = 5  # steps
+
+_RULES = {
+    "reward/tied_groups": (
+        0.9,
+        "in {:.0%} of the groups all rewards tie, and those teach nothing. The task is solved, too hard, or the reward "
+        "is too coarse; look at the samples, or raise rollout.group_size or temperature",
+    ),
+    "rollout/truncated": (
+        0.5,
+        "{:.0%} of the completions are cut off; raise rollout.max_new_tokens, or with turns the limits under env",
+    ),
+    "policy/logprob_gap": (
+        0.1,
+        "sampler and learner disagree by {:.2g} in log-probability on the same weights, which biases the gradient; "
+        "set algorithm.importance_cap, or model.precision=fp32",
+    ),
+}
+
+
+def warnings_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """By metric, from the mean of the last few rows of metrics.jsonl."""
+    found, rows = {}, [row for row in rows if "reward/mean" in row][-WINDOW:]
+    for key, (limit, message) in _RULES.items():
+        fresh = [row for row in rows if key != "policy/logprob_gap" or not row["policy/staleness"]]
+        if (values := [row[key] for row in fresh if row.get(key) is not None]) and fmean(values) > limit:
+            found[key] = message.format(fmean(values))
+    return found

@@ -1,0 +1,157 @@
+"""Every format, as people save it, against the rows that went in."""
+
+import csv
+import io
+import json
+import pickle
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import rlsys
+from rlsys import InputError
+from rlsys.config.schema import DataConfig
+from rlsys.data import prompts
+from rlsys.data.order import PromptOrder
+from rlsys.data.tables import table
+from rlsys.data.tables.sources import open_table
+from rlsys.plan import make_plan
+from tests import tiny
+
+CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1).filter(str.strip)
+ROWS = st.lists(
+    st.fixed_dictionaries({"prompt": CELLS.map("q".__add__), "answer": CELLS | st.sampled_from(["007", "1.50", "NA"])}),
+    min_size=1,
+    max_size=4,
+)
+REUSED = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def read(path, role="train", **options):
+    return [row.values for row in open_table(DataConfig(str(path), str(path), **options), role)]
+
+
+@REUSED
+@given(
+    ROWS,
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from([["prompt", "answer"], [" Prompt", "ANSWER "]]),
+    st.sampled_from([[], [["My prompts, 2026"], []]]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_a_spreadsheet_reads_as_typed(tmp_path, rows, delimiter, encoding, ending, header, title, quoting):
+    writer = csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator=ending, quoting=quoting)
+    writer.writerows([*title, header, ["", ""], *([row["prompt"], row["answer"]] for row in rows), []])
+    (tmp_path / "rows.csv").write_bytes(text.getvalue().encode(encoding))
+    assert read(tmp_path / "rows.csv") == rows
+
+
+@REUSED
+@given(ROWS, st.booleans(), st.sampled_from([None, 2]))
+def test_json_and_parquet_read_alike(tmp_path, rows, escaped, indent):
+    (tmp_path / "list.json").write_text(json.dumps(rows, ensure_ascii=escaped, indent=indent))
+    (tmp_path / "lines.json").write_text("\n\n".join(json.dumps(row, ensure_ascii=escaped) for row in rows))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet", row_group_size=2)
+    assert [read(tmp_path / name) for name in ("list.json", "lines.json", "rows.parquet")] == [rows] * 3
+
+
+@REUSED
+@given(
+    st.sampled_from(["rows.csv", "rows.json", "rows.parquet"]),
+    st.sampled_from([b"", b"prompt,a\n", b'[{"prompt": "a"}', b'{"prompt": ']),
+    st.binary(max_size=20) | st.text('[]{}",:\n a1\\', max_size=20).map(str.encode),
+)
+def test_anything_else_is_refused_with_the_files_name(tmp_path, name, start, rest):
+    (tmp_path / name).write_bytes(start + rest)
+    try:
+        assert all(isinstance(row, dict) for row in read(tmp_path / name))
+    except ValueError as error:
+        assert name in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', r"row 2 \(line 3\): .*is a quote left open"),
+        ("a.csv", "prompt,answer\n\na,1,5\n", r"row 1 \(line 3\): it has 3 cells, and the header names 2"),
+        ("a.csv", "prompt,Answer,answer\n", "line 1: the column 'answer' stands twice"),
+        ("a.tsv", "question\tanswer\n", "no header with the column 'prompt' or 'input'.*data.prompt_column"),
+        ("a.csv", 'prompt\n"[{""role"": oops"\n', "row 1 .*starts like JSON"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": "b"} {', "row 2: not valid JSON .*line 2"),
+        ("a.json", '{"prompt": ' + "[" * 70 + "]" * 70 + "}", "row 1: it is nested over the limit of 64"),
+        ("a.json", json.dumps({"prompt": "a" * (3 << 20)}), "row 1: it has 3 MiB, over the limit of 2"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_what_is_broken_is_named(tmp_path, monkeypatch, name, text, cause):
+    monkeypatch.setattr(table, "MOST_ROW_BYTES", 2 << 20)
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+        read(tmp_path / name)
+
+
+def test_numbers_and_messages_keep_their_form(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"answer": 1.50}')
+    answer = pickle.loads(pickle.dumps(read(tmp_path / "a.jsonl")[0]["answer"]))
+    assert (str(answer), answer) == ("1.50", 1.5)
+    (tmp_path / "a.csv").write_text(",prompt,answer,\n0,\"[{'role': 'user', 'content': 'a'}]\",,\n")
+    assert read(tmp_path / "a.csv") == [{"prompt": [{"role": "user", "content": "a"}], "answer": None}]
+
+
+def test_a_folder_gives_the_shards_of_one_split(tmp_path):
+    for name in ("train-1", "train-0", "test-0"):
+        tiny.write_rows(tmp_path / f"{name}.jsonl", [{"prompt": name}])
+    assert read(tmp_path) == [{"prompt": "train-0"}, {"prompt": "train-1"}]
+    assert read(tmp_path, "eval") == [{"prompt": "test-0"}]
+    tiny.write_rows(tmp_path / "validation.jsonl", [{"prompt": "v"}])
+    with pytest.raises(ValueError, match=r"has the splits train, validation, test; choose one in data\.eval_split"):
+        read(tmp_path, "eval")
+    assert read(tmp_path, "eval", eval_split="validation") == [{"prompt": "v"}]
+
+
+def test_a_name_goes_to_the_datasets_library(settings, tmp_path, monkeypatch):
+    """It takes a folder of that name here for the hub's."""
+    (folder := tmp_path / "someone/sums").mkdir(parents=True)
+    tiny.write_rows(folder / "train.jsonl", tiny.task_rows(5))
+    tiny.write_rows(folder / "test.jsonl", tiny.task_rows(2))
+    (job := tmp_path / "elsewhere/job.yaml").parent.mkdir()
+    job.write_text(json.dumps(settings | {"data": {"train": "someone/sums", "eval": "someone/sums"}}))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    plan = make_plan(rlsys.load_config(job, ["data.eval_split=test"]))
+    assert (plan.config.data.train, len(plan.train), len(plan.held_out)) == ("someone/sums", 5, 2)
+    with pytest.raises(InputError, match="nobody/nothing is no file or folder, and the hub did not supply"):
+        make_plan(rlsys.load_config(job, ["data.train=nobody/nothing"]))
+
+
+def test_overlong_rows_are_refused_or_dropped_and_counted(configure, tmp_path):
+    rows = [{"prompt": "e" * length, "answer": "e"} for length in (2, 30, 3, 10**7)]
+    given = (f"data.train={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}", "data.max_prompt_tokens=10")
+    with pytest.raises(InputError, match=r"row 2: the prompt has 31 tokens.*data\.overlong=drop"):
+        make_plan(configure(*given))
+    plan = make_plan(configure(*given, "data.overlong=drop"))
+    assert [prompt.id for prompt in plan.train] == [1, 3] and plan.notes["data.train"] == "2 overlong rows are dropped"
+
+
+def test_a_large_set_stays_in_arrow_and_the_rows_that_will_be_drawn_are_checked(configure, tmp_path, monkeypatch):
+    monkeypatch.setattr(prompts, "MOST_HELD", 200)
+    count, order = 300_000, PromptOrder(300_000, 4, 0)
+    late, texts = order.index(7, 1), ["ab"] * count
+    texts[late] = "e" * 50
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": texts, "answer": texts}), tmp_path / "rows.parquet")
+    given = (f"data.train={tmp_path}/rows.parquet", "data.max_prompt_tokens=10")
+    make_plan(configure(*given, "run.steps=7"))
+    with pytest.raises(InputError, match=f"row {late + 1}: the prompt has 51 tokens"):
+        make_plan(configure(*given, "run.steps=8"))
+    config = configure(*given, "run.steps=8", "data.overlong=drop")
+    tracemalloc.start()
+    plan, (_, peak) = make_plan(config), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(plan.train) == count and plan.train[late].id == late + 2 and "1 are overlong" in plan.notes["data.train"]
+    assert peak < 20 * count
