@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,17 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise ValueError(f"{path} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_utf8(path: Path) -> bytes:
+    """`read_text` as bytes. A file that needs no change is never held as a string, which is up to 4 times as large."""
+    with suppress(OSError, UnicodeDecodeError):
+        raw, decoder = path.read_bytes(), codecs.getincrementaldecoder("utf-8")()
+        for start in range(0, len(raw), 1 << 20):
+            decoder.decode(raw[start : start + (1 << 20)], final=start + (1 << 20) >= len(raw))
+        if b"\0" not in raw and b"\r" not in raw and not raw.startswith(codecs.BOM_UTF8):
+            return raw
+    return read_text(path).encode()  # which has the message for a fault
 
 
 def write_text(path: Path, text: str) -> None:

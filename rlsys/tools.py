@@ -35,6 +35,7 @@ def template_arguments(config: Config, tokenizer: Any) -> dict[str, Any]:
         return given
     try:
         text = tokenizer.prompt_text([{"role": "user", "content": "a"}], arguments := given | {"tools": schemas})
+        tokenizer.between_turns(0, [{"role": "tool", "name": "a", "content": "a"}], arguments)
     except ValueError as error:
         raise InputError(f"env.tools: {error}") from None
     if schemas[0]["function"]["name"] not in text:
@@ -50,6 +51,8 @@ class Toolbox:
 
     def step(self, text: str) -> Reply:
         answers = [{"role": "tool", "name": name, "content": self._call(name, given)} for name, given in _calls(text)]
+        if not answers and "<tool_call>" in text.rpartition("</think>")[2]:
+            answers = [{"role": "tool", "name": "", "content": "Error: a call is JSON with a name and arguments"}]
         return Reply(answers or None)
 
     def _call(self, name: str, arguments: Any) -> str:
@@ -60,7 +63,7 @@ class Toolbox:
             result = self._tools[name](**json.loads(arguments) if isinstance(arguments, str) else arguments)
             result = asyncio.run(result) if inspect.iscoroutine(result) else result
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return f"Error: {type(error).__name__}: {error}"
 
 
@@ -69,7 +72,7 @@ def _calls(text: str) -> Iterator[tuple[str, Any]]:
     text, end = text.rpartition("</think>")[2], 0
     for start in (match.start() for match in re.finditer(r'\{\s*"', text)):
         try:
-            call, stop = json.JSONDecoder().raw_decode(text, start)
+            call, stop = json.JSONDecoder(strict=False).raw_decode(text, start)
         except (ValueError, RecursionError):
             continue
         if start >= end and isinstance(call.get("name"), str) and {"arguments", "parameters"} & call.keys():

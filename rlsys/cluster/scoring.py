@@ -47,7 +47,7 @@ class Scorer:
             return await self._pools[config.role].call(
                 *("score", index, [(own.prompt, own.ref, own.pixels) for own in part], part[0].seed, state),
                 what=f"the reward {config.name} on prompt {part[0].prompt.id!r}" + " and others" * (len(part) > 1),
-                limit=Limit(config.timeout, f"rewards[{index}].timeout"),
+                limit=Limit(config.timeout * len(part), f"rewards[{index}].timeout"),
             )
 
         parts = [groups] if at_once and groups else [[group] for group in groups]

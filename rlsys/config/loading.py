@@ -168,6 +168,8 @@ def _check_sections(given: dict[Any, Any], schema: Any, prefix: str) -> None:
         if isinstance(expected, dict | list) and not isinstance(value, type(expected)) and not interpolated:
             wanted = "a list" if isinstance(expected, list) else "a mapping of keys to values"
             raise InputError(f"{prefix}{key}: must be {wanted}, not {value!r}")
+        if prefix + str(key) in ("data.train", "data.eval") and isinstance(value, list):
+            raise InputError(f"{prefix}{key}: takes one path; for several files, name a folder that holds them")
         if prefix + str(key) == "rollout.stop" and not all(isinstance(text, str) for text in value):
             raise InputError(f"rollout.stop: YAML reads this as {value}; put each string in quotes")
         if isinstance(expected, dict) and isinstance(value, dict):
@@ -185,7 +187,7 @@ def _anchor_paths(config: Config, folder: Path, overridden: set[str]) -> None:
 
     def anchored(key: str, kind: Kind, value: str) -> str:
         typed = key == "run.dir" or key in overridden or key.partition(".")[0] in overridden
-        path = os.path.normpath((Path.cwd() if typed else folder) / Path(value).expanduser())
+        path = os.path.normpath((Path.cwd() if typed else folder) / os.path.expanduser(value))  # noqa: PTH111
         if kind == "data":
             on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not value.lower().endswith(DATA_SUFFIXES)
             return value if on_hub and not Path(path).parent.exists() else path

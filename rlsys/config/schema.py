@@ -93,7 +93,9 @@ class DataConfig:
     prompts_per_step: int = option(8, "Prompts in a batch.", at_least=1)
     shuffle: bool = option(True, "Take each pass over the prompts in a new order.")
     max_prompt_tokens: int = option(4096, "A longer prompt is overlong, and never cut.", at_least=1, may_change=True)
-    overlong: Literal["refuse", "drop"] = option("refuse", "What becomes of an overlong row. Drops are counted.")
+    overlong: Literal["refuse", "drop"] = option(
+        "refuse", "What becomes of an overlong row. Drops are counted.", may_change=True
+    )
     chat_template_args: dict[str, Any] = option(dict, "Passed to the chat template, such as `enable_thinking: false`.")
 
 
@@ -103,7 +105,7 @@ class RewardConfig:
     weight: float = option(1.0, "Its share of the reward. 0 only logs it.")
     name: str | None = option(None, "Its name in the metrics; by default the function's.")
     args: dict[str, Any] = option(dict, "Further keyword arguments for the function.")
-    timeout: float = option(300.0, "Seconds that it may take over one group.", above=0, may_change=True)
+    timeout: float = option(300.0, "Seconds that it may take for each group.", above=0, may_change=True)
     model: str | None = option(None, "With `fn: reward_model`, its hub name or folder.", may_change=True)
 
     @property

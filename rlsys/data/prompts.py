@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -64,17 +65,14 @@ class Prompts(Sequence[Prompt]):
         with self._blamed():
             fitting = sum(self._make(at) is not None for at in rows)
         dropped = f"; {len(rows) - fitting:,} are overlong, and give way to the next row" if self.dropped else ""
-        return f"the {len(rows):,} rows that this run draws were checked{dropped}"
+        return f"the first {len(rows):,} rows that this run draws were checked{dropped}"
 
     def fingerprint(self) -> str:
-        """The same for the same rows, however their file was saved. A large set is known by its bytes."""
+        """The same for the same rows, however their file was saved. A large set is known by its size and samples."""
         if self._whole:
             return prompts_fingerprint(self.sample)
-        digests = []
-        for file in (file for shard in self._table.shards for file in shard.files):
-            with file.open("rb") as stream:
-                digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
-        return _digest(digests)
+        with self._blamed():
+            return _digest([len(self), *(self._table[at].values for at in range(0, len(self), len(self) // _SAMPLE))])
 
     def image_keys(self, column: str) -> list[list[int]]:
         rows = (self._table[at] for at in range(len(self._table) if self._whole else _SAMPLE))
@@ -116,7 +114,10 @@ def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
         fingerprints[codec.KEY] = codec.fingerprint(codec.trial)
     reader = RowReader(config, tokenizer, drawing, template_arguments(config, tokenizer))
     train, held_out = Prompts("train", reader), Prompts("eval", reader) if config.data.eval else None
-    notes = {"data.train": train.check(_drawn(config, len(train))), "data.eval": held_out.check(()) if held_out else ""}
+    notes = {
+        "data.train": train.check(islice(_drawn(config, len(train)), MOST_HELD)),
+        "data.eval": held_out.check(()) if held_out else "",
+    }
     evaluated = held_out.sample if held_out else []
     fingerprints |= {"data.train": train.fingerprint(), "data.eval": prompts_fingerprint(evaluated)}
     if drawing and config.algorithm.supervised:
@@ -142,8 +143,6 @@ def tokens_fingerprint(prompts: Sequence[Prompt], tokenizer: Tokenizer) -> str:
 
 def _drawn(config: Config, size: int) -> Iterator[int]:
     data, attempts = config.data, range(config.rollout.tie_retries + 1)
-    if config.run.steps * data.prompts_per_step >= size:
-        return iter(range(size))
     order, slots = (
         PromptOrder(size, data.prompts_per_step, config.run.seed, shuffle=data.shuffle),
         data.prompts_per_step,

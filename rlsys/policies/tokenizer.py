@@ -79,8 +79,11 @@ class Tokenizer:
         """What leads from a turn that ended with the token `last` to the next. Without `template_args`, plain text."""
         text = "".join(message["content"] for message in messages)
         if template_args is not None:
-            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}, *messages]
-            text = self._render(turns, {"add_generation_prompt": True, **template_args}).partition(_MARK)[2]
+            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
+            options = {"add_generation_prompt": True, **template_args}
+            text, bare = (self._render(turns + own, options).partition(_MARK)[2] for own in (messages, []))
+            if messages and text == bare:
+                raise ValueError(f"the chat template leaves out a message with the role {messages[0].get('role')!r}")
         # After the token itself, as some tokenizers put a space before a text that stands alone.
         ids = [
             token for token in self.continuation(self.decode([last], special=True), text, {}) if token < self.classes

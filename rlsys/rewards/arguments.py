@@ -45,6 +45,9 @@ class Offer:
     def answer(self) -> Any:
         return copy.deepcopy(self._answer()) if self.has_answer else None
 
+    def answers(self) -> list[Any]:
+        return [self.answer for _ in range(self.size)]
+
     def lists(self) -> dict[str, list[Any]]:
         """By name, an item for each trajectory. What a function does to these reaches no other."""
         prompt, group, trajectories = self.prompt, self.group, self.group.trajectories
@@ -77,7 +80,7 @@ class Offer:
     def _answer(self) -> Any:
         given = self.config.data.answer_column
         found = (_look_up(self.prompt.columns, name) for name in ((given,) if given else _ANSWERS))
-        return next((value for value in found if value is not _ABSENT), _ABSENT)
+        return min((value for value in found if value is not _ABSENT), key=lambda value: value is None, default=_ABSENT)
 
 
 def _look_up(columns: Mapping[str, Any], name: str) -> Any:

@@ -50,7 +50,7 @@ class Trl:
 class BuiltIn(Trl):
     def offered(self, offer: Offer, scores: Scores) -> dict[str, Any]:
         """Its `answer` is the row's, whatever the column is called."""
-        return offer.lists() | ({"answer": [offer.answer] * offer.size} if offer.has_answer else {})
+        return offer.lists() | ({"answer": offer.answers()} if offer.has_answer else {})
 
 
 class Verl(Trl):
@@ -62,12 +62,13 @@ class Verl(Trl):
         return [((), named_arguments(self.function, own) | dict(self._args)) for own in each]
 
     def offered(self, offer: Offer, scores: Scores) -> dict[str, Any]:
-        lists, size = offer.lists(), offer.size
+        lists, size, made = offer.lists(), offer.size, offer.group.trajectories
+        infos = zip(lists.get("extra_info", [None] * size), made, strict=True)
         return {
             "data_source": lists.get("data_source", [None] * size),
-            "solution_str": [trajectory.text for trajectory in offer.group.trajectories],
-            **({"ground_truth": [offer.answer] * size} if offer.has_answer else {}),
-            "extra_info": [own or {} for own in lists.get("extra_info", [None] * size)],
+            "solution_str": ["\n".join(message["content"] for message in t.turns) or t.text for t in made],
+            **({"ground_truth": offer.answers()} if offer.has_answer else {}),
+            "extra_info": [{"num_turns": len(t.turns) + 1 if t.turns else None, **(own or {})} for own, t in infos],
         }
 
     def read(self, results: list[Any], scores: Scores) -> Any:
@@ -79,6 +80,19 @@ class Verl(Trl):
         return [own["score"] if isinstance(own, dict) and "score" in own else own for own in results]
 
 
+class VerlBatch(Verl):
+    """Once for a group, with those names in the plural."""
+
+    def calls(self, offer: Offer, scores: Scores) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+        return Trl.calls(self, offer, scores)
+
+    def offered(self, offer: Offer, scores: Scores) -> dict[str, Any]:
+        return {f"{name}s": values for name, values in super().offered(offer, scores).items()}
+
+    def read(self, results: list[Any], scores: Scores) -> Any:
+        return super().read(list(results[0]), scores)
+
+
 class OpenRlhf(Trl):
     """Once for a group, with whole texts. It returns the rewards, or a dict with `rewards`."""
 
@@ -87,7 +101,7 @@ class OpenRlhf(Trl):
 
     def offered(self, offer: Offer, scores: Scores) -> dict[str, Any]:
         prompt, queries = offer.spelled_out()
-        return {"queries": queries, "prompts": [prompt] * offer.size, "labels": [offer.answer] * offer.size}
+        return {"queries": queries, "prompts": [prompt] * offer.size, "labels": offer.answers()}
 
     def read(self, results: list[Any], scores: Scores) -> Any:
         if not isinstance(result := results[0], dict) or "rewards" not in result:
@@ -102,7 +116,9 @@ def convention(function: Callable[..., Any], args: Mapping[str, Any]) -> Trl:
     names = list(inspect.signature(function).parameters)
     if names[:1] == ["queries"]:
         return OpenRlhf(function, args)
-    if "solution_str" in names:
+    if "solution_strs" in names:
+        return VerlBatch(function, args)
+    if "solution_str" in names or (names == ["kwargs"] and getattr(function, "__name__", "") == "compute_score"):
         return Verl(function, args)
     return Trl(function, args)
 

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from rlsys.extras import import_extra
 from rlsys.trajectory import Messages
 
@@ -55,11 +57,16 @@ def _text(completion: str | Messages) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
+def _spelled(answer: Any) -> str:
+    """A table holds 5 as 5.0, and Python would write 0.00001 as 1e-05."""
+    return np.format_float_positional(answer, trim="-") if type(answer) is float else str(answer).strip()
+
+
 def _judged(
     completions: Completions, answer: Sequence[Any], right: Callable[[str, str], bool | None]
 ) -> list[float | None]:
     pairs = zip(completions, answer, strict=True)
-    verdicts = (None if wanted is None else right(_text(own), str(wanted).strip()) for own, wanted in pairs)
+    verdicts = (None if wanted is None else right(_text(own), _spelled(wanted)) for own, wanted in pairs)
     return [None if verdict is None else float(verdict) for verdict in verdicts]
 
 

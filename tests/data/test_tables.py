@@ -81,6 +81,8 @@ def test_anything_else_is_refused_with_the_files_name(tmp_path, name, start, res
         ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', r"row 2 \(line 3\): .*is a quote left open"),
         ("a.csv", "prompt,answer\n\na,1,5\n", r"row 1 \(line 3\): it has 3 cells, and the header names 2"),
         ("a.csv", "prompt,Answer,answer\n", "line 1: the column 'answer' stands twice"),
+        ("a.csv", "question,answer\nwhat is stdin,input\na,b\n", "no header with the column"),
+        ("a.csv", "Maths, prompt, v2\nprompt,answer,level\na,b,c\n", "line 1 or the next may be the header"),
         ("a.tsv", "question\tanswer\n", "no header with the column 'prompt' or 'input'.*data.prompt_column"),
         ("a.csv", 'prompt\n"[{""role"": oops"\n', "row 1 .*starts like JSON"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"} {', "row 2: not valid JSON .*line 2"),
@@ -100,6 +102,8 @@ def test_numbers_and_messages_keep_their_form(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"answer": 1.50}')
     answer = pickle.loads(pickle.dumps(read(tmp_path / "a.jsonl")[0]["answer"]))
     assert (str(answer), answer) == ("1.50", 1.5)
+    (tmp_path / "a.csv").write_text('id, prompt, answer\n1, "a, b", 007\n')
+    assert read(tmp_path / "a.csv") == [{"id": "1", "prompt": "a, b", "answer": "007"}]
     (tmp_path / "a.csv").write_text(",prompt,answer,\n0,\"[{'role': 'user', 'content': 'a'}]\",,\n")
     assert read(tmp_path / "a.csv") == [{"prompt": [{"role": "user", "content": "a"}], "answer": None}]
 
@@ -113,6 +117,9 @@ def test_a_folder_gives_the_shards_of_one_split(tmp_path):
     with pytest.raises(ValueError, match=r"has the splits train, validation, test; choose one in data\.eval_split"):
         read(tmp_path, "eval")
     assert read(tmp_path, "eval", eval_split="validation") == [{"prompt": "v"}]
+    tiny.write_rows(tmp_path / "more.jsonl", [{"prompt": "m"}])
+    with pytest.raises(ValueError, match=r"more\.jsonl; choose one in data\.train_split"):
+        read(tmp_path)
 
 
 def test_a_name_goes_to_the_datasets_library(settings, tmp_path, monkeypatch):

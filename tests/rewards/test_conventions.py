@@ -87,6 +87,18 @@ def test_verl(job, kind):
     assert scores(job(VERL, {"fn": "exact_match"}, "", "data.answer_column=answer"), ("007", "raw")).values == [0, 1]
 
 
+def test_verls_other_forms_and_a_function_that_changes_its_answer(job):
+    source = """
+def batch(data_sources, solution_strs, ground_truths, extra_infos):
+    return [len(text) + info["index"] for text, info in zip(solution_strs, extra_infos)]
+def compute_score(**kwargs):
+    return kwargs["ground_truth"].pop() + (kwargs["extra_info"]["num_turns"] or 0)
+"""
+    assert scores(job(VERL, {"fn": "MINE:batch"}, source), ("a", "bb")).values == [4, 5]
+    row = {"prompt": "a", "answer": None, "solution": [1, 2]}
+    assert scores(job(row, {"fn": "MINE:compute_score"}, source)).values == [2, 2]
+
+
 def test_openrlhf(job):
     source = """
 import torch
@@ -156,6 +168,7 @@ def test_built_ins():
     assert text.regex(["= 2, = 007", "= 007, = 7", ""], r"= (?P<answer>\d+)", ["007"] * 3) == [1, 0, 0]
     said = [r"so $\boxed{0.5}$", "It is 18.", "It is 19.", "1"]
     assert text.math(said, [r"\frac{1}{2}", "9 * 2 #### 18", 18, None]) == [1, 1, 0, None]
+    assert text.exact_match(["5", "0.00001"], [5.0, 1e-5]) == [1, 1]
     assert text.length([[1], [1] * 5], target=2) == [-1, -3]
 
 

@@ -53,6 +53,7 @@ def test_a_faulty_environment_is_named(configure, env, kind, cause):
         (f"<tool_call>\n{CALL}\n</tool_call> and <tool_call>{CALL}</tool_call>", ["5", "5"]),
         (CALL.replace("arguments", "parameters"), ["5"]),
         (f"[{json.dumps({'name': 'add', 'arguments': json.dumps({'a': 1, 'b': 1})})}]", ["2"]),
+        (f"<tool_call>{CALL[:-1]}</tool_call>", ["Error: a call is JSON with a name and arguments"]),
         (CALL.replace("add", "exec"), ["Error: there is no tool exec"]),
         (CALL.replace('"b"', '"c"'), ["Error: TypeError: add() got an unexpected keyword argument 'c'"]),
         (f'<think>{CALL}</think> It is {{"sum": 5}}.', []),
@@ -67,7 +68,11 @@ def test_tools_are_told_through_the_chat_template(configure, tmp_path):
     with pytest.raises(InputError, match="chat template does not tell it of tools"):
         make_plan(configure(*given))
     folder = tiny.write_model(tmp_path / "model")
-    (folder / "chat_template.jinja").write_text("{% for t in tools %}{{ t.function.name }}{% endfor %}" + tiny.TEMPLATE)
+    template = "{% for t in tools %}{{ t.function.name }}{% endfor %}" + tiny.TEMPLATE
+    (folder / "chat_template.jinja").write_text(template.replace("in messages", "in messages if m.role != 'tool'"))
+    with pytest.raises(InputError, match="leaves out a message with the role 'tool'"):
+        make_plan(configure(*given, f"model.path={folder}"))
+    (folder / "chat_template.jinja").write_text(template)
     group = play(configure(*given, f"model.path={folder}"))
     assert [tiny.TOKENS[token] for token in group.trajectories[0].segments[0].tokens[:4]] == [*"add", "<s>"]
     assert group.diagnostics["turns"] == 1

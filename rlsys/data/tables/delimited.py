@@ -7,7 +7,7 @@ import json
 import re
 from array import array
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,12 @@ _OBJECTS = ("reward_model", "extra_info")
 def read(path: Path, prompt_names: Collection[str]) -> Shard:
     """The header is the first line that has one of `prompt_names`. Cells are text, and an empty one is None."""
     stream, lines = io.StringIO(read_text(path)), array("q")
-    above, delimiter, header = _find_header(path, stream, prompt_names)
+    above, delimiter, header, spaced = _find_header(path, stream, prompt_names)
     named = {at: name for at, name in enumerate(header) if name.strip()}
     csv.field_size_limit(max(csv.field_size_limit(), table.MOST_ROW_BYTES))
 
     def rows() -> Iterator[list[str]]:
-        reader, line = csv.reader(stream, delimiter=delimiter, strict=True), above + 1
+        reader, line = csv.reader(stream, delimiter=delimiter, strict=True, skipinitialspace=spaced), above + 1
         try:
             for cells in reader:
                 if "".join(cells).strip() and cells != header:  # files that were joined repeat it
@@ -55,21 +55,28 @@ def read(path: Path, prompt_names: Collection[str]) -> Shard:
     return Shard(str(path), path.parent, len(whole), row, lines.__getitem__, [path])
 
 
-def _find_header(path: Path, stream: io.StringIO, prompt_names: Collection[str]) -> tuple[int, str, list[str]]:
-    delimiters, first = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", ""
-    for number, line in enumerate(islice(stream, _TITLE_LINES), 1):
-        first = first or line.strip()
-        for delimiter in delimiters if len(line) < 100_000 else ():
-            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if any(plain_name(name) in prompt_names for name in header):
-                try:
-                    plain_names([name for name in header if name.strip()])
-                except ValueError as error:
-                    raise ValueError(f"{path}, line {number}: {error}") from None
-                return number, delimiter, header
+def _find_header(path: Path, stream: io.StringIO, prompt_names: Collection[str]) -> tuple[int, str, list[str], bool]:
+    """Its line, delimiter and names, and whether a space follows each delimiter."""
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    lines = list(islice(stream, _TITLE_LINES + 1))
+    for (number, line), delimiter in product(enumerate(lines[:_TITLE_LINES], 1), delimiters):
+        rows = [next(csv.reader([own[:100_000]], delimiter=delimiter, skipinitialspace=True), []) for own in lines]
+        header, above, below = rows[number - 1], rows[: number - 1], [row for row in rows[number:] if any(row)][:1]
+        if not (found := [name for name in map(plain_name, header) if name in prompt_names]):
+            continue
+        if any(len(row) == len(header) > 1 and all(map(str.isidentifier, row)) for row in above):
+            break  # that is the header, and this a row
+        if any(row != header and found[0] in map(plain_name, row) for row in below):
+            raise ValueError(f"{path}: line {number} or the next may be the header; remove the title")
+        try:
+            plain_names([name for name in header if name.strip()])
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+        stream.seek(sum(map(len, lines[:number])))
+        return number, delimiter, header, 0 < line.count(f"{delimiter} ") == line.count(delimiter)
     raise ValueError(
-        f"{path} has no header with the column {' or '.join(map(repr, prompt_names))}; it starts with {first!r:.200}. "
-        "Name the column in data.prompt_column"
+        f"{path} has no header with the column {' or '.join(map(repr, prompt_names))}; it starts with "
+        f"{''.join(lines).strip().partition(chr(10))[0]!r:.200}. Name the column in data.prompt_column"
     )
 
 
@@ -90,4 +97,4 @@ def _value(name: str, cell: str, prompt_names: Collection[str]) -> Any:
             return parse(cell.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
-    raise ValueError(f"its {name} starts like JSON, but is not valid JSON")
+    raise ValueError(f"its {name} starts like JSON, but is not valid JSON; write it with json.dumps")

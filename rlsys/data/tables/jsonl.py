@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow.compute
 
 from rlsys.data.tables import table
 from rlsys.data.tables.table import Shard
-from rlsys.files import read_text
+from rlsys.files import read_utf8
 
 _SPACE = re.compile(r"\s*")
 
@@ -28,17 +28,18 @@ class Typed(float):
 
 
 def read(path: Path) -> Shard:
-    text = read_text(path)
-    if text[:1000].lstrip().startswith("["):
-        items = _items(path, text)
+    raw = read_utf8(path)
+    if raw[:1000].lstrip().startswith(b"["):
+        items = _items(path, raw.decode())
         chunks = iter(lambda: list(islice(items, 10_000)), [])
         rows = pyarrow.chunked_array((pyarrow.array(own, pyarrow.large_string()) for own in chunks), "large_string")
         return Shard(str(path), path.parent, len(rows), lambda index: _parse(rows[index].as_py()), files=[path])
-    lines = pyarrow.compute.split_pattern(pyarrow.array([text], pyarrow.large_string()), "\n").values
+    starts = np.fromiter(chain([0], (match.end() for match in re.finditer(b"\n", raw)), [len(raw)]), np.int64)
+    lines = pyarrow.LargeStringArray.from_buffers(len(starts) - 1, pyarrow.py_buffer(starts), pyarrow.py_buffer(raw))
     kept = np.flatnonzero(pyarrow.compute.match_substring_regex(lines, r"[^\s\p{Z}]").to_numpy(zero_copy_only=False))
     return Shard(
         *(str(path), path.parent, len(kept)),
-        read=lambda index: _parse(lines[kept[index]].as_py()),
+        read=lambda index: _parse(lines[kept[index]].as_py().rstrip()),
         line=lambda index: int(kept[index]) + 1,
         files=[path],
     )

@@ -41,9 +41,10 @@ def data_files(path: Path, data: DataConfig, role: str) -> list[Path]:
     if split := getattr(data, f"{role}_split"):
         names = [name for name in names if re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", str(name), re.I)]
     elif told := [word for own in _SPLITS.values() for word in own if any(word in words[name] for name in names)]:
-        if len(fitting := [word for word in told if word in _SPLITS[role]]) != 1 and len(told) > 1:
-            raise ValueError(f"{path} has the splits {', '.join(told)}; choose one in data.{role}_split")
-        names = [name for name in names if (fitting or told)[0] in words[name]]
+        others = [str(name) for name in names if not words[name] & set(told)]
+        if len(fitting := [word for word in told if word in _SPLITS[role]]) != 1 or others:
+            raise ValueError(f"{path} has the splits {', '.join(told + others[:1])}; choose one in data.{role}_split")
+        names = [name for name in names if fitting[0] in words[name]]
     if not names:
         raise ValueError(
             f"{path} has no {', '.join(DATA_SUFFIXES)} files" + (f" of the split {split}" if split else "")
