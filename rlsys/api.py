@@ -79,11 +79,13 @@ def _train(plan: Plan) -> TrainResult:
         if folder.is_exported(run.steps) and resumed and resumed.step == run.steps:
             terminal.say("This run is finished. Raise run.steps to go on, or choose another run.dir.")
         else:
-            with trackers(plan.config, plan.identity["started"]) as tracks:
-                recorder = Recorder(plan.config, folder, terminal, tracks)
-                with _workers(plan, plan.roles, tell) as workers, stop.listening():
-                    step = run_to_end(workers.run(lambda: attempt(workers, recorder)))
-            recorder.report()
+            with (
+                trackers(plan.config, plan.identity["started"]) as tracks,
+                Recorder(plan.config, folder, terminal, tracks) as recorder,
+                _workers(plan, plan.roles, tell) as workers,
+                stop.listening(),
+            ):
+                step = run_to_end(workers.run(lambda: attempt(workers, recorder)))
             if stop.number is not None and step < run.steps:
                 raise Stopped(stop.number, f"Saved step {step}. The same command resumes.")
         metrics = folder.logs.read(METRICS)

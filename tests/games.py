@@ -8,6 +8,8 @@ import numpy as np
 from rlsys.environments import Reply
 
 ONE_TOKEN = "rollout={max_new_tokens: 1, stop: [a, b, c, d, e, f, g, h, ' ', ':', '?', '<s>', '<unk>']}"
+WHISPER = (ONE_TOKEN, f"env.fn={__file__}:Whisper", "rollout.group_size=32", "data.prompts_per_step=2", "run.steps=80")
+WHISPER += ("optimizer={lr: 0.002, eps: 1e-8}", "algorithm={advantage: group_centered, entropy_coef: 0.02}")
 ROWS = [{"prompt": "c", "cue": cue, "answer": answer} for cue, answer in ("ae", "bf")]
 
 

@@ -19,6 +19,7 @@ from rlsys.reporting.rows import pass_metrics
 from rlsys.reporting.terminal import Terminal
 from rlsys.reporting.trackers import trackers
 from rlsys.runs.folder import RunFolder
+from tests.nodes import until
 
 HOSTILE = "</pre><script>document.title='x'</script><img src=x> [red]{{ 7 * 7 }}\x1b[2J\u202e"
 
@@ -34,12 +35,11 @@ def record(config, pixels=None, **changes):
     prompt, rewards = replace(plan.train[0], id=HOSTILE), [1.0, 0.0]
     made = [Completion(HOSTILE, 3, False), Completion("plain", 3, True)]
     group = ScoredGroup(prompt, None, made, {"echo": rewards}, rewards, rewards, pixels=pixels)
-    with folder.open(plan.config, plan.identity):
-        recorder = Recorder(plan.config, folder, Terminal(), [])
+    with folder.open(plan.config, plan.identity), Recorder(plan.config, folder, Terminal(), []) as recorder:
         for step in range(1, 7):
             recorder.batch(step, Batch(step, [group], None, 0, {}), {})
             recorder.step(row(step, **changes))
-            assert folder.report.exists()
+        until(folder.report.exists)
     return folder.path
 
 

@@ -1,10 +1,12 @@
 """Where the rows of a training run go: its logs, the terminal, the trackers and the report."""
 
+import subprocess
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 from rlsys.config import Config
 from rlsys.outcomes import EXAMPLES, Batch, ScoredGroup
@@ -27,6 +29,7 @@ class Recorder:
         self._recent = deque[Mapping[str, Any]](maxlen=WINDOW)
         self._warned: dict[str, int] = {}
         self._next_report = 0.0
+        self._writer: subprocess.Popen[bytes] | None = None
 
     def batch(self, step: int, batch: Batch, advantages: Mapping[tuple[int, int], float]) -> None:
         self._log(logs.SAMPLES, sample_rows(batch, step, advantages))
@@ -49,13 +52,20 @@ class Recorder:
             if step >= self._warned.get(key, -_WARN_AGAIN) + _WARN_AGAIN:
                 self._warned[key] = step
                 self._terminal.say(f"step {step:>4}  warning: {warning}")
-        if step and time.monotonic() >= self._next_report:
-            self.report()
+        if step and time.monotonic() >= self._next_report and not (self._writer and self._writer.poll() is None):
+            # In a process of its own, since reading the logs takes time and memory that grow with the run.
+            command = [sys.executable, "-m", "rlsys", "report", str(self._folder.path)]
+            self._writer = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
+            self._next_report = time.monotonic() + REPORT_SECONDS
 
-    def report(self) -> None:
-        began = time.monotonic()
-        write_report([self._folder], self._folder.report)
-        self._next_report = began + max(REPORT_SECONDS, 100 * (time.monotonic() - began))
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if self._writer:
+            self._writer.wait()
+        if failure is None:
+            write_report([self._folder], self._folder.report)
 
     def _log(self, log: str, rows: Iterable[Mapping[str, Any]]) -> None:
         self._folder.logs.append(log, islice(rows, self._run.max_logged_samples))

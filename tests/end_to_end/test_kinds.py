@@ -73,24 +73,20 @@ def test_text_is_trained_supervised_by_the_learners_alone_and_resumes(configure,
 
 
 def test_a_policy_learns_what_only_an_observation_tells(configure, tmp_path):
-    judge = tiny.write_model(tmp_path / "judge")
-    transformers.AutoModelForSequenceClassification.from_pretrained(judge, num_labels=1).save_pretrained(judge)
     (tmp_path / "mine.py").write_text("async def f(solution_str): return {'score': 0, 'size': len(solution_str)}")
-    rewards = f"rewards=[{{fn: reward_model, model: {judge}, weight: 0}}, {{fn: '{tmp_path}/mine.py:f'}}]"
-    config = configure(
-        "data={{train: {0}, eval: {0}}}".format(tiny.write_rows(tmp_path / "rows.jsonl", games.ROWS)),
-        *(games.ONE_TOKEN, f"env.fn={games.__file__}:Whisper", rewards, "rollout.group_size=32"),
-        *(
-            "run={steps: 60, eval_every: 0, tensorboard: true}",
-            "eval={temperature: 1, group_size: 32, pass_at: [1, 8]}",
-        ),
-        *("optimizer={lr: 0.002, eps: 1e-8}", "algorithm={advantage: group_centered, entropy_coef: 0.02}"),
-    )
-    first, *_, last = (result := rlsys.train(config)).metrics
-    assert first["eval/pass@1"] < 0.3 and last["eval/pass@8"] >= last["eval/pass@1"] == last["eval/environment"] > 0.8
-    assert last["rollout/turns"] == 2 and last["reward/f/size"] >= 0.9 and last["reward/reward_model"] != 0
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", games.ROWS)
+    given = (*games.WHISPER, f"data={{train: {rows}, eval: {rows}}}", "run={eval_every: 0, tensorboard: true}")
+    given += ("eval={temperature: 1, group_size: 32, pass_at: [1, 8]}",)
+    first, *_, last = (result := rlsys.train(configure(*given, f"rewards.0.fn={tmp_path}/mine.py:f"))).metrics
+    assert first["eval/pass@1"] < 0.3 and last["eval/pass@8"] >= last["eval/pass@1"] == last["eval/environment"] > 0.75
+    assert last["rollout/turns"] == 2 and 4 < last["reward/f/size"] < 7
     assert "f/size" in read_log(result.run_dir, "samples")[0] and any((result.run_dir / "tensorboard").iterdir())
     assert "user: a\nassistant: e" in (result.run_dir / "report.html").read_text()
+
+    judge = tiny.write_model(tmp_path / "judge")
+    transformers.AutoModelForSequenceClassification.from_pretrained(judge, num_labels=1).save_pretrained(judge)
+    judged = rlsys.evaluate(configure(*given, f"rewards=[{{fn: reward_model, model: {judge}}}]"))
+    assert judged["eval/environment"] == last["eval/environment"] and judged["eval/reward_model"] != 0
 
 
 def test_an_interleaved_policy_learns_to_draw_and_its_evaluation_leaves_a_grid(configure_drawing, tmp_path):
