@@ -36,7 +36,12 @@ class JobService:
         self.shown = re.sub(r"://[^/]*@", "://", address)
         if not address.startswith(("http://", "https://")):
             raise InputError(f"--address: {self.shown} is not the dashboard's URL, such as http://127.0.0.1:8265")
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        for talker in (
+            "dashboard.modules.dashboard_sdk",
+            "dashboard.modules.job.sdk",
+            "_private.runtime_env.packaging",
+        ):
+            logging.getLogger(f"ray.{talker}").setLevel(logging.ERROR)
         with self._explained(InputError, "--address: "), patch.dict(os.environ):
             for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # Ray would prefer these to what it is given
                 os.environ.pop(name, None)
@@ -66,7 +71,7 @@ class JobService:
                 for line in lines:
                     if (number := number + 1) > said:
                         said, failures = number, 0
-                        say(_COLOUR.sub("", line))
+                        say(_COLOUR.sub("", line).expandtabs())
 
         with self._explained(RunError, f"lost sight of the job {job}, which may go on: "):
             while True:
@@ -79,7 +84,7 @@ class JobService:
                         raise
                 time.sleep(2**failures)
             for line in self._client.get_job_logs(job).rstrip("\n").split("\n")[said:]:
-                say(_COLOUR.sub("", line))
+                say(_COLOUR.sub("", line).expandtabs())
         if info.status == JobStatus.STOPPED:
             return 143
         if info.status == JobStatus.FAILED and not info.driver_exit_code:

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any, Self
 
 from rlsys.config import Config
@@ -55,7 +56,8 @@ class Recorder:
         if step and time.monotonic() >= self._next_report and not (self._writer and self._writer.poll() is None):
             # In a process of its own, since reading the logs takes time and memory that grow with the run.
             command = [sys.executable, "-m", "rlsys", "report", str(self._folder.path)]
-            self._writer = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
+            home = Path(__file__).parents[2]  # so that it runs this copy of rlsys
+            self._writer = subprocess.Popen(command, cwd=home, stdout=subprocess.DEVNULL, start_new_session=True)
             self._next_report = time.monotonic() + REPORT_SECONDS
 
     def __enter__(self) -> Self:
