@@ -137,7 +137,7 @@ def compare(layers, width, **geometry):
         config = Config(
             model=ModelConfig(folder, "world", "fp32"),
             world=WorldConfig(frame_codes=CODES, context_codes=CODES, action_bins=BINS, recent=RECENT),
-            rollout=RolloutConfig("torch", "grouped_beam", GROUPS, BEAMS, PENALTY),
+            rollout=RolloutConfig(proposer="grouped_beam", group_size=GROUPS, beams=BEAMS, diversity_penalty=PENALTY),
         )
         worker, policy = RolloutWorker(config, pixels=False), load_policy(config)
         stock = transformers.LlamaForCausalLM.from_pretrained(folder, attn_implementation="sdpa")

@@ -190,7 +190,7 @@ def test_a_users_layers_on_a_plain_model_are_trained_and_exported(configure_draw
     job.learner.save(tmp_path, {})
     export_model(plan.config, tmp_path, tmp_path / "model")
     again = RolloutWorker(make_plan(configure_drawing(f"model.path={tmp_path}/model", own)).config)
-    torch.testing.assert_close(again.policy.state_dict(), job.rollout.engine.policy.state_dict())
+    torch.testing.assert_close(again.engine.policy.state_dict(), job.rollout.engine.policy.state_dict())
     with pytest.raises(InputError, match=r"bits.safetensors is damaged, or does not fit interleaved.layers"):
         RolloutWorker(make_plan(configure_drawing(f"model.path={tmp_path}/model")).config)
     with pytest.raises(InputError, match=r"interleaved.layers: .*\[steps, 6\]; for 3 steps they gave .* \[3, 3\]"):
