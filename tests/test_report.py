@@ -53,7 +53,7 @@ def test_the_page_in_a_browser(configure, configure_world, tmp_path):
         assert program, "this test needs chromium on the PATH, or its path in CHROMIUM"
         # So that the browser itself asks no host for anything.
         page = driver.chromium.launch(
-            executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+            executable_path=program, args=["--host-resolver-rules=MAP * ^NOTFOUND"]
         ).new_page()
         fetched = []
         page.on("request", lambda request: fetched.append(request.url))
