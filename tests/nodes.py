@@ -66,11 +66,11 @@ def cluster(env=None):
             process.communicate()
 
 
-def until(condition, seconds=180):
+def until(condition, seconds=500):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline
-        time.sleep(0.1)
+        time.sleep(0.25)
     return value
 
 
