@@ -12,6 +12,8 @@ from rlsys.cluster.calls import Hung, Setback, WorkerLost, cancel, result, toget
 from rlsys.cluster.launching import Launcher, Worker
 from rlsys.errors import RunError
 
+_PAUSE = 10.0  # seconds
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -130,6 +132,8 @@ class Pool:
                 del work  # which would keep its weights in the store while the worker is idle
         except WorkerLost as lost:
             monitor.restart(self.role, worker.name, f"{worker.name} {lost}", "a new worker takes its place")
+            if index not in self.ready:
+                await asyncio.sleep(_PAUSE)  # it may have been put on a node that Ray does not yet know to be dead
             return True
         except Exception as error:
             if isinstance(error, Setback) or not (self._running and self.ready):
