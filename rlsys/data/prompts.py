@@ -35,15 +35,16 @@ class Prompts(Sequence[Prompt]):
     """Those of `data.train` or `data.eval`. Each has every column, with None where its row has none."""
 
     def __init__(self, role: str, reader: RowReader) -> None:
-        self._role, self._reader, self.dropped = role, reader, 0
+        self._role, self._reader = role, reader
         with self._blamed():
             self._table = open_table(reader.config.data, role)
             self._whole = role == "eval" or len(self._table) <= MOST_HELD
             first = range(len(self._table) if self._whole else MOST_HELD)
             self._blank = dict.fromkeys(name for at in first for name in self._recognised(at)[1])
-            self.sample = [prompt for at in first[: None if self._whole else _SAMPLE] if (prompt := self._make(at))]
+            tried = first if self._whole else first[:_SAMPLE]
+            self.sample = [prompt for at in tried if (prompt := self._make(at))]
             if not self.sample:
-                raise ValueError(f"all of its first {self.dropped:,} rows are too long, and were dropped")
+                raise ValueError(f"all of its first {len(tried):,} rows are too long, and were dropped")
 
     def __len__(self) -> int:
         return len(self.sample if self._whole else self._table)
@@ -60,11 +61,12 @@ class Prompts(Sequence[Prompt]):
     def check(self, rows: Iterable[int]) -> str:
         """Has these `rows` show their faults now. Returns what a user should know, if anything."""
         if self._whole:
-            return f"{self.dropped:,} overlong rows are dropped" if self.dropped else ""
-        rows, self.dropped = sorted(set(rows)), 0
+            overlong = len(self._table) - len(self.sample)
+            return f"{overlong:,} overlong rows are dropped" if overlong else ""
+        rows = sorted(set(rows))
         with self._blamed():
-            fitting = sum(self._make(at) is not None for at in rows)
-        dropped = f"; {len(rows) - fitting:,} are overlong, and give way to the next row" if self.dropped else ""
+            overlong = sum(self._make(at) is None for at in rows)
+        dropped = f"; {overlong:,} are overlong, and give way to the next row" if overlong else ""
         return f"the first {len(rows):,} rows that this run draws were checked{dropped}"
 
     def fingerprint(self) -> str:
@@ -90,7 +92,6 @@ class Prompts(Sequence[Prompt]):
         except Overlong as error:
             if data.overlong == "refuse":
                 raise ValueError(f"{row.where}: {error}; data.overlong=drop leaves such rows out") from None
-            self.dropped += 1
             return None
         except ValueError as error:
             raise ValueError(f"{row.where}: {error}") from None

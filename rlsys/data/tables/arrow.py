@@ -30,8 +30,7 @@ def from_hub(name: str, subset: str | None, split: str) -> Shard:
         raise ValueError(
             f"{name} is no file or folder, and the hub did not supply its split {split}: {cause}"
         ) from None
-    files = [Path(file["filename"]) for file in loaded.cache_files]
-    return _shard(f"{name} ({split})", Path.cwd(), loaded.data.table, files)
+    return _shard(f"{name} ({split})", Path.cwd(), loaded.data.table, ())
 
 
 def _unpacked(path: Path) -> Any:
