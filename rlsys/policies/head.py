@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from rlsys.policies import onednn
+
 # Logits in one chunk: enough rows for an efficient matrix product.
-CHUNK_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 26}
+CHUNK_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 26}
 
 # From some rows and their logits [rows, factors, classes] to those rows' share of the loss.
 ChunkLoss = Callable[[slice, Tensor], Tensor]
@@ -28,7 +30,7 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] to [rows, factors, classes], in float32 at least."""
-        return self.finish(linear(hidden.to(self.weight), self.weight, self.bias))
+        return self.finish(_project(hidden.to(self.weight), self.weight, self.bias))
 
     def finish(self, projected: Tensor) -> Tensor:
         """Everything after the projection."""
@@ -59,6 +61,13 @@ class Head:
         return replace(self, weight=self.weight.to(device), bias=None if self.bias is None else self.bias.to(device))
 
 
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
+    if needs_grad or weight.dtype != torch.float32 or not len(hidden) or not onednn.supports(weight):
+        return linear(hidden, weight, bias)
+    return onednn.linear(weight, bias, hidden)  # for few rows and many classes, up to 1.6 times as fast as MKL
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Takes each chunk's gradient while its logits exist, so they are neither kept nor computed twice."""
 
@@ -72,7 +81,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight, dtype=wide) if weight.requires_grad else None
         bias_grad = torch.zeros_like(bias, dtype=wide) if bias is not None and bias.requires_grad else None
         for rows in head.chunks(len(hidden)):
-            projected = linear(hidden[rows], weight, bias).requires_grad_()
+            projected = _project(hidden[rows], weight, bias).requires_grad_()
             with torch.enable_grad():
                 loss = chunk_loss(rows, head.finish(projected))
             (grad,) = torch.autograd.grad(loss, projected)

@@ -14,7 +14,13 @@ from rlsys.policies.attention import LayerRule
 from rlsys.policies.tree import PrefixTree
 
 # Larger blocks waste work on masked pairs; smaller ones launch more kernels.
-_BLOCK = {"cpu": 96, "cuda": 512}
+_BLOCK = {"cpu": 64, "cuda": 512}
+# Where the mean depth is this many blocks, little of a block is masked, and it may be larger.
+_DEEP, _LARGER = 12, 3
+
+# SDPA's own kernels for the CPU. Called directly, the backward pass needs no second forward pass.
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,10 @@ class Block:
     queries: slice
     keys: Tensor  # [keys], nodes
     visible: Tensor  # [queries, keys], bool
+
+    def bias(self, dtype: torch.dtype) -> Tensor:
+        """Made anew for each layer: kept, it would be four times as large as `visible`."""
+        return self.visible.view(torch.uint8).to(dtype).reciprocal_().neg_().add_(1)  # 0 or -inf, faster than `where`
 
 
 class TreeAttention:
@@ -37,6 +47,7 @@ class TreeAttention:
     def blocks(self, window: int | None) -> list[Block]:
         if window not in self._blocks:
             size, nodes = _BLOCK[self._device.type], len(self._nodes)
+            size *= _LARGER if self._tree.positions[self._nodes].mean() > _DEEP * size else 1
             self._blocks[window] = [self._block(at, min(at + size, nodes), window) for at in range(0, nodes, size)]
         return self._blocks[window]
 
@@ -59,26 +70,33 @@ class _Blockwise(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], rule: LayerRule) -> Tensor:
         # Node by node, [nodes, heads, size], so that a gather copies whole rows.
         key, value = (part.transpose(0, 1).contiguous() for part in (key, value))
-        ctx.save_for_backward(query, key, value)
-        ctx.blocks, ctx.rule = blocks, rule
-        return torch.cat([_attend(*_gather(block, query, key, value), block.visible, rule) for block in blocks])
+        results = [_attend(*_gather(block, query, key, value), block, rule) for block in blocks]
+        output = torch.cat([part.flatten(0, 1).transpose(0, 1) for part, _ in results])
+        ctx.save_for_backward(query, key, value, output)
+        ctx.blocks, ctx.rule, ctx.normalizers = blocks, rule, [normalizer for _, normalizer in results]
+        return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
+        query, key, value, output = ctx.saved_tensors
         # A prefix gathers gradient from many blocks, which bf16 would round away.
         wide = torch.promote_types(key.dtype, torch.float32)
         query_grad = torch.empty_like(query)
         key_grad, value_grad = key.new_zeros(key.shape, dtype=wide), value.new_zeros(value.shape, dtype=wide)
-        for block in ctx.blocks:
-            q, k, v = (part.detach().requires_grad_() for part in _gather(block, query, key, value))
-            with torch.enable_grad():
-                output = _attend(q, k, v, block.visible, ctx.rule)
-            q_grad, k_grad, v_grad = torch.autograd.grad(output, (q, k, v), grad[block.queries])
-            query_grad[:, block.queries] = q_grad
-            key_grad.index_add_(0, block.keys, k_grad.transpose(0, 1).to(wide))
-            value_grad.index_add_(0, block.keys, v_grad.transpose(0, 1).to(wide))
+        for block, normalizer in zip(ctx.blocks, ctx.normalizers, strict=True):
+            inputs = _gather(block, query, key, value)
+            own_grad, own = (x[block.queries].transpose(0, 1).unflatten(0, (key.shape[1], -1)) for x in (grad, output))
+            if normalizer is None:
+                with torch.enable_grad():
+                    leaves = [part.detach().requires_grad_() for part in inputs]
+                    grads = torch.autograd.grad(ctx.rule.attend(*leaves, block.visible), leaves, own_grad)
+            else:
+                options = {"attn_mask": block.bias(query.dtype), "scale": ctx.rule.scale}
+                grads = _FLASH_BACKWARD(own_grad, *inputs, own, normalizer, 0.0, False, **options)
+            query_grad[:, block.queries] = grads[0].flatten(0, 1)
+            for total, part in zip((key_grad, value_grad), grads[1:], strict=True):
+                total.index_add_(0, block.keys, part.sum(1, dtype=wide).transpose(0, 1))
         return (
             query_grad,
             key_grad.to(key.dtype).transpose(0, 1),
@@ -89,12 +107,15 @@ class _Blockwise(torch.autograd.Function):
 
 
 def _gather(block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    key, value = (part.index_select(0, block.keys).transpose(0, 1) for part in (key, value))
-    return query[:, block.queries], key, value
+    """Each is [key heads, query heads of each, tokens, size]. Along the second axis, keys and values are views."""
+    query = query[:, block.queries].unflatten(0, (key.shape[1], -1))
+    key, value = (part.index_select(0, block.keys).transpose(0, 1)[:, None] for part in (key, value))
+    return query, key.expand(-1, query.shape[1], -1, -1), value.expand(-1, query.shape[1], -1, -1)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rule: LayerRule) -> Tensor:
-    # The query heads that share a key head become the head axis, over which the keys are views.
-    query = query.unflatten(0, (len(key), -1))
-    key, value = (part[:, None].expand(-1, query.shape[1], -1, -1) for part in (key, value))
-    return rule.attend(query, key, value, visible).flatten(0, 1).transpose(0, 1)
+def _attend(query: Tensor, key: Tensor, value: Tensor, block: Block, rule: LayerRule) -> tuple[Tensor, Tensor | None]:
+    """Also returns the logarithm of the softmax's denominator, where the kernel gives it."""
+    plain = rule.softcap is None and key.shape[-1] == value.shape[-1] and query.stride(-1) == 1
+    if plain and query.device.type == "cpu":
+        return _FLASH(query, key, value, attn_mask=block.bias(query.dtype), scale=rule.scale)
+    return rule.attend(query, key, value, block.visible), None
