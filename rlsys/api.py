@@ -1,38 +1,23 @@
-"""What the commands do, as functions."""
+"""What the commands do, as functions. The heavy libraries are imported once a config has been read."""
 
-import asyncio
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rlsys.cluster.calls import run_to_end
-from rlsys.cluster.connection import cluster_nodes, connect, is_embedded, this_machine
-from rlsys.cluster.evaluation import Evaluator
-from rlsys.cluster.placement import Node, Placement, check_store, place, store_bytes
-from rlsys.cluster.workers import Workers
+from rlsys.cluster.forking import fork_server
 from rlsys.config import Config
 from rlsys.config.loading import load_config, load_saved, reload_config
 from rlsys.config.secrets import find_secrets, hiding_secrets
 from rlsys.errors import InputError
-from rlsys.learner.storage import export_model
-from rlsys.loop import Loop
-from rlsys.outcomes import ScoredGroup
-from rlsys.plan import Plan, make_plan
-from rlsys.reporting.events import Events
-from rlsys.reporting.overview import describe
-from rlsys.reporting.pictures import write_pictures
-from rlsys.reporting.recorder import Recorder
-from rlsys.reporting.rows import control_metrics, eval_metrics, eval_sample_rows, pass_metrics
-from rlsys.reporting.terminal import Terminal
-from rlsys.reporting.trackers import check_trackers, trackers
-from rlsys.rewards.trial import try_rewards
-from rlsys.rollout.engines import require_vllm
+from rlsys.extras import importing
 from rlsys.runs.folder import RunFolder
-from rlsys.runs.logs import EVAL_SAMPLES, METRICS
-from rlsys.signals import Stopped, StopRequest
+
+if TYPE_CHECKING:
+    from rlsys.plan import Plan
 
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any]
 
@@ -46,53 +31,19 @@ class TrainResult:
 
 def check(config: ConfigSource) -> None:
     """Validates config, model, data and run folder, prints the plan, and tries each reward. Starts no Ray."""
-    with hiding_secrets(find_secrets(config := _config(config))):
-        _show(plan := make_plan(config), RunFolder(config.run.dir), terminal := Terminal())
-        scored = plan.held_out if config.algorithm.supervised else plan.train
-        prompts = [scored[row] for row in range(min(3, len(scored)))]
-        if prompts and (tried := try_rewards(plan.config, prompts, plan.background)):
-            terminal.facts(tried)
+    with _planned(config, workers=False) as plan:
+        from rlsys import running
+
+        running.check(plan)
 
 
 def train(config: ConfigSource) -> TrainResult:
     """Trains, or resumes, the run in `run.dir`. After Ctrl-C or SIGTERM it saves and raises KeyboardInterrupt."""
-    with hiding_secrets(find_secrets(config := _config(config))):
-        return _train(make_plan(config))
+    with _planned(config, workers=True) as plan:
+        from rlsys import running
 
-
-def _train(plan: Plan) -> TrainResult:
-    terminal = Terminal(searches=plan.config.rollout.proposer == "grouped_beam")
-    run, folder, stop = plan.config.run, RunFolder(plan.config.run.dir), StopRequest()
-    _show(plan, folder, terminal)
-    tell = Events(plan.config, terminal, folder.logs)
-
-    async def attempt(workers: Workers, recorder: Recorder) -> int:
-        resumed, stop.training = await asyncio.to_thread(folder.rewind, tell), True
-        try:
-            with terminal.progress(resumed.step if resumed else 0, run.steps):
-                return await Loop(plan, workers, folder, recorder).run(resumed, stop)
-        finally:
-            folder.checkpoints.distrust()  # after a setback, the last one may be days old
-
-    with folder.open(plan.config, plan.identity):
-        resumed = folder.rewind(tell)
-        if folder.is_exported(run.steps) and resumed and resumed.step == run.steps:
-            terminal.say("This run is finished. Raise run.steps to go on, or choose another run.dir.")
-        else:
-            with (
-                trackers(plan.config, plan.identity["started"]) as tracks,
-                Recorder(plan.config, folder, terminal, tracks) as recorder,
-                _workers(plan, plan.roles, tell) as workers,
-                stop.listening(),
-            ):
-                step = run_to_end(workers.run(lambda: attempt(workers, recorder)))
-            if stop.number is not None and step < run.steps:
-                raise Stopped(stop.number, f"Saved step {step}. The same command resumes.")
-        metrics = folder.logs.read(METRICS)
-        if evaluated := [row for row in metrics if "eval/reward" in row]:
-            terminal.results([evaluated[0], evaluated[-1]], folder.logs.read(EVAL_SAMPLES), plan.held_out)
-    terminal.say(f"The trained model is in {folder.model}, and the report in {folder.report}")
-    return TrainResult(folder.path, folder.model, metrics)
+        folder = RunFolder(plan.config.run.dir)
+        return TrainResult(folder.path, folder.model, running.train(plan))
 
 
 def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]:
@@ -103,32 +54,10 @@ def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]
     It uses the checkpoint of `step` in `run.dir`, where 0 is `model.path` itself. By default that is the newest
     checkpoint if the folder holds a run that started from `model.path`, and otherwise 0.
     """
-    with hiding_secrets(find_secrets(config := _config(config))):
-        return _evaluate(make_plan(config), step, Terminal())
+    with _planned(config, workers=True) as plan:
+        from rlsys import running
 
-
-def _evaluate(plan: Plan, wanted: int | None, terminal: Terminal) -> dict[str, Any]:
-    if not plan.held_out:
-        raise InputError("data.eval: is required, to have something to evaluate")
-    folder = RunFolder(plan.config.run.dir)
-    checkpoint = folder.trained_from(plan.identity, wanted)
-    weights = checkpoint.path if checkpoint else None
-    step = checkpoint.step if checkpoint else 0
-    terminal.say(f"Evaluating {weights or plan.config.model.path}")
-
-    async def attempt() -> tuple[list[ScoredGroup], Any]:
-        evaluator, controlled = Evaluator(plan, workers), plan.config.is_world and plan.config.eval.controls
-        groups = await evaluator.evaluate(None, step)
-        return groups, await evaluator.controls(groups, step) if controlled else {}
-
-    roles = [role for role in plan.roles if role not in ("learner", "reference")]
-    with _workers(plan, roles, Events(plan.config, terminal), weights) as workers:
-        groups, controls = run_to_end(workers.run(attempt))
-    row = {"step": step} | eval_metrics(groups) | pass_metrics(groups, plan.config.eval) | control_metrics(controls)
-    terminal.results([row], list(eval_sample_rows(groups, step)), plan.held_out)
-    if write_pictures(pictures := folder.pictures(step, plan.identity), groups):
-        terminal.say(f"Pictures are in {pictures}")
-    return row
+        return running.evaluate(plan, step)
 
 
 def export(
@@ -142,9 +71,10 @@ def export(
 
     A LoRA run gives its adapter, or with `merge` a whole model.
     """
-    folder = RunFolder(Path(run_dir))
-    if folder.record() is None:
-        raise InputError(f"{run_dir} is not a run folder")
+    from rlsys.learner.storage import export_model
+    from rlsys.reporting.terminal import Terminal
+
+    folder = RunFolder.existing(run_dir)
     if Path(destination).exists():
         raise InputError(f"{destination} exists; export to a new folder")
     checkpoint = folder.checkpoints.open(step)
@@ -152,40 +82,14 @@ def export(
     Terminal().say(f"Step {checkpoint.step} is in {destination}")
 
 
-def _config(source: ConfigSource) -> Config:
-    return reload_config(source) if isinstance(source, Config) else load_config(source)
-
-
-def _show(plan: Plan, folder: RunFolder, terminal: Terminal) -> None:
-    check_trackers(config := plan.config)
-    resources = {role: f"{getattr(config.cluster, role).workers} on the cluster" for role in plan.roles}
-    if is_embedded(config.cluster.address):
-        require_vllm(config)
-        resources = {role: str(placement) for role, placement in _fit(plan, plan.roles, [this_machine()]).items()}
-    elif "runtime_resources" in folder.path.parts:
-        raise InputError(
-            f"run.dir: a relative folder lies in Ray's copy of the working directory ({folder.path}), which Ray "
-            "deletes; name a folder on storage that all nodes share"
-        )
-    resumed = folder.resume_point(config, plan.identity)
-    actors = {f"{role} actors": text for role, text in resources.items()}
-    terminal.facts(describe(plan, actors, resumed.step if resumed else None))
-
-
 @contextmanager
-def _workers(plan: Plan, roles: Sequence[str], tell: Events, checkpoint: Path | None = None) -> Iterator[Workers]:
-    config, embedded = plan.config, is_embedded(plan.config.cluster.address)
-    with connect(config.cluster.address, store_bytes(config, plan.published, gpus=False)) as connection:
-        placements = _fit(plan, roles, cluster_nodes(), connection.grows)
-        if connection.dashboard:
-            tell.terminal.say(f"Ray dashboard: http://{connection.dashboard} (`ray get-auth-token` prints its token)")
-        if not embedded:
-            tell("note", "Workers: " + "; ".join(f"{role} {placement}" for role, placement in placements.items()))
-        yield Workers(plan, placements, connection, tell, checkpoint)
+def _planned(source: ConfigSource, *, workers: bool) -> Iterator["Plan"]:
+    config = reload_config(source) if isinstance(source, Config) else load_config(source)
+    # It imports beside this process, on another core.
+    early = workers and not (config.cluster.address or os.environ.get("RAY_ADDRESS"))
+    with hiding_secrets(find_secrets(config)), fork_server() if early else nullcontext():
+        with importing():
+            import_module("rlsys.running")
+        from rlsys.plan import make_plan
 
-
-def _fit(plan: Plan, roles: Sequence[str], nodes: Sequence[Node], grows: bool = False) -> dict[str, Placement]:
-    placements = place(plan.config, roles, nodes, grows)
-    if learner := placements.get("learner"):
-        check_store(store_bytes(plan.config, plan.published, gpus=learner.gpus > 0), nodes)
-    return placements
+        yield make_plan(config)

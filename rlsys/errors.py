@@ -1,5 +1,8 @@
 """The errors that users see without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """Bad config or data. The message names the key, or the file and row. Exit status 2."""
@@ -7,6 +10,17 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started well and cannot go on. Exit status 1."""
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Readers raise ValueError with a file and a cause. This adds the config key that named the file."""
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{key}: {error}") from None
 
 
 def printable(text: str) -> str:

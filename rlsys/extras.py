@@ -1,9 +1,28 @@
-"""Libraries that come with an extra."""
+"""Importing libraries: large ones quickly, and those of an extra with a message where they are missing."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
 from rlsys.errors import InputError
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """The garbage collector would take a fifth of the time of importing torch and transformers, and find nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():
+            # Straight to the oldest generation, in place of two passes on the way there.
+            gc.freeze()
+            gc.unfreeze()
+        if was_on:
+            gc.enable()
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any
 from rlsys.errors import InputError
 
 PARTIAL = ".partial-"
+
+Digests = dict[str, dict[str, int]]  # by file name
 
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _MARKS = {
@@ -52,9 +55,9 @@ def read_utf8(path: Path) -> bytes:
 def write_text(path: Path, text: str) -> None:
     partial = partial_name(path)
     partial.write_text(text, encoding="utf-8")
-    _sync(partial)
+    sync(partial)
     partial.replace(path)
-    _sync(path.parent)
+    sync(path.parent)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -74,14 +77,14 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for file in [*partial.rglob("*"), partial]:
-            _sync(file)
+            sync(file)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
     if path.exists():
         remove_folder(path)
     partial.rename(path)
-    _sync(path.parent)
+    sync(path.parent)
 
 
 @contextmanager
@@ -107,7 +110,15 @@ def remove_partials(folder: Path) -> None:
             path.unlink()
 
 
-def _sync(path: Path) -> None:
+def digest(file: Path) -> dict[str, int]:
+    checksum = 0
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+        return {"bytes": stream.tell(), "crc32": checksum}
+
+
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

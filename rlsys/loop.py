@@ -13,8 +13,8 @@ from rlsys.cluster.learners import Learners
 from rlsys.cluster.workers import Workers
 from rlsys.outcomes import Batch
 from rlsys.plan import Plan
+from rlsys.reporting.metrics import batch_metrics, eval_metrics
 from rlsys.reporting.recorder import Recorder
-from rlsys.reporting.rows import batch_metrics, eval_metrics, pass_metrics
 from rlsys.runs.checkpoints import Checkpoint
 from rlsys.runs.folder import RunFolder
 from rlsys.timing import Stopwatch
@@ -26,7 +26,7 @@ class Loop:
     def __init__(self, plan: Plan, workers: Workers, folder: RunFolder, recorder: Recorder) -> None:
         self._plan, self._folder, self._recorder = plan, folder, recorder
         self._run, self._schedule = plan.config.run, plan.config.schedule
-        self._collector, self._learners = Collector(plan, workers), Learners(workers.ranks)
+        self._collector, self._learners = Collector(plan, workers), Learners(plan.config, workers.ranks)
         self._evaluator, self._monitor = Evaluator(plan, workers), workers.monitor
         self._in_flight: dict[int, asyncio.Task[Batch]] = {}
 
@@ -86,14 +86,14 @@ class Loop:
             given = [demonstrate(self._plan.config, p, step) for p in self._plan.held_out if p.target is not None]
             loss = {"eval/loss": await self._learners.loss(given)} if given else {}
             self._recorder.evaluation(step, groups)
-        return eval_metrics(groups) | pass_metrics(groups, self._plan.config.eval) | loss
+        return eval_metrics(groups, self._plan.config.eval) | loss
 
     async def _save(self, step: int) -> None:
         with ExitStack() as stack:
             checkpoint = stack.enter_context(self._folder.checkpoints.writing(step, self._run.keep_checkpoints))
             await self._learners.save(checkpoint, self._schedule.needed(step))
             checkpoint.log_sizes = self._folder.logs.flush()
-            await asyncio.to_thread(stack.pop_all().close)  # it reads every file through, while workers need feeding
+            await asyncio.to_thread(stack.pop_all().close)  # it waits for the disk, while workers need feeding
 
     def _log(self, step: int, metrics: dict[str, Any], seconds: dict[str, float]) -> None:
         row = {"step": step} | metrics | {f"time/{phase}": seconds[phase] for phase in sorted(seconds)}

@@ -9,17 +9,24 @@ from rlsys.trajectory import Group, Pixels, Prompt
 EXAMPLES = 3  # groups of a batch that the report shows
 _TIE = 1e-6
 
+# Of each trained trajectory, by (slot of its group, place in the group).
+Advantages = dict[tuple[int, int], float]
+
 
 @dataclass(frozen=True)
 class Completion:
     text: str
     length: int  # in steps
     truncated: bool
+    forced: int = 0  # the inputs that are no steps
 
 
 def completions_of(group: Group) -> list[Completion]:
     texts = ("\n".join(f"{m['role']}: {m['content']}" for m in t.turns) or t.text for t in group.trajectories)
-    return [Completion(text, t.count(), t.truncated) for text, t in zip(texts, group.trajectories, strict=True)]
+    return [
+        Completion(text, t.count(), t.truncated, max(0, sum(len(s.tokens) for s in t.segments) - t.count()))
+        for text, t in zip(texts, group.trajectories, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rlsys.arrays import release_memory
 from rlsys.config import Config
 from rlsys.config.checks import check_kind
 from rlsys.data.prompts import load_texts
@@ -22,6 +23,7 @@ from rlsys.rollout.dialogues import check_environment
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.identity import run_identity
 from rlsys.trajectory import Prompt
+from rlsys.vision.lpips import load_lpips
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ def make_plan(config: Config) -> Plan:
     if config.lora.rank:
         published = sum(parameter.numel() for parameter in empty_policy(config).trained_parameters().values())
     identity |= {"started": started}
+    load_lpips.cache_clear()
+    release_memory()  # codecs and encoders have run on this process's card, which a worker will need
     return Plan(
         *(data.config, data.train, data.held_out, parameters, published, identity, data.background, data.notes),
         longest=max(len(prompt.tokens) for prompt in (*data.sample, *data.held_out)),

@@ -1,7 +1,5 @@
 """Plain functions as tools: told to the model through its chat template, and called where it writes a call."""
 
-import asyncio
-import inspect
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +9,7 @@ from rlsys.config import Config
 from rlsys.environments import Reply
 from rlsys.errors import InputError
 from rlsys.functions import load_function
+from rlsys.waiting import awaited
 
 
 def load_tools(config: Config) -> dict[str, Callable[..., Any]]:
@@ -61,7 +60,7 @@ class Toolbox:
             return f"Error: there is no tool {name}"
         try:
             result = self._tools[name](**json.loads(arguments) if isinstance(arguments, str) else arguments)
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            result = awaited(result)
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except (Exception, SystemExit) as error:
             return f"Error: {type(error).__name__}: {error}"

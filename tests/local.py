@@ -7,8 +7,11 @@ import numpy as np
 
 from rlsys.config.algorithm import PRESETS
 from rlsys.data.dataset import demonstration
+from rlsys.learner.algorithm import Algorithm
 from rlsys.learner.engine import STAGE_3, STATES, Rendezvous
+from rlsys.learner.shares import share_batch
 from rlsys.learner.worker import LearnerWorker
+from rlsys.outcomes import completions_of
 from rlsys.plan import make_plan
 from rlsys.reference import ReferenceWorker
 from rlsys.rollout.worker import RolloutWorker
@@ -30,16 +33,28 @@ class LocalJob:
             self.learner.module.set_reference_heads(self.reference.frozen_heads())
 
     def sync(self):
-        buckets = [self.learner.weights(index) for index in range(len(self.learner.buckets))]
-        self.rollout.load(self.version, self.learner.engine.gather(buckets)[0])
+        by_rank = self.learner.engine.gather(list(self.learner.weights()))
+        self.rollout.load(self.version, [bucket for buckets in by_rank for bucket in buckets])
 
     def train(self, groups, rewards):
         self.version += 1
-        return self.learner.train(groups, rewards, self.reference and self.reference.score(groups))
+        references = self.reference and self.reference.score(groups)
+        return train(self.learner, self.config, groups, rewards, references)
 
     def state(self):
         engine = self.learner.engine
-        return {(name, state): engine.read(name, state) for name in engine.shapes for state in STATES}
+        return {(name, state): engine.read(name, state).clone() for name in engine.shapes for state in STATES}
+
+
+def train(learner, config, groups, rewards, references=None):
+    """The driver's part too. The rank gets no groups but those of its share."""
+    engine, batch, made = learner.engine, learner._counters.version, list(map(completions_of, groups))
+    stale = any(group.version != batch for group in groups)
+    shares, advantages = share_batch(Algorithm(config), batch, made, rewards, engine.ranks, stale=stale)
+    share = shares[engine.rank]
+    own = (parts and {slot: parts[slot] for slot in share.slots} for parts in (groups, references))
+    metrics, critic = learner.train(share, *own)
+    return metrics, advantages | {key: value for part in engine.gather(critic) for key, value in part.items()}
 
 
 def random_rewards(groups, seed):

@@ -27,3 +27,12 @@ def test_the_files_that_data_names_are_shipped(configure_seeing, configure_world
     shutil.copytree(upload / "files", json.loads((upload / "job.json").read_text())["inputs"])
     after = make_plan(rlsys.load_config(upload / "config.yaml")).identity
     assert after | {"started": None} == before | {"started": None}
+
+
+def test_rows_with_a_column_of_cases_are_shipped_and_shared_tools_stay(configure, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    (rows := tmp_path / "rows.json").write_text(json.dumps([{"prompt": "a", "answer": "b", "cases": [1]}]))
+    tools = [f"{shared}/{name}.py:{name}" for name in "fg"]
+    config = configure(f"data.train={rows}", "rewards=[{fn: exact_match}]", f"env.tools={tools}")
+    pack_job(upload := tmp_path / "upload", config, find_shipment(config, [shared]), {})
+    assert (upload / "files/rows.json").exists() and rlsys.load_config(upload / "config.yaml").env.tools == tools

@@ -14,8 +14,8 @@ from rlsys.cli import main
 from rlsys.config.schema import EvalConfig
 from rlsys.outcomes import Batch, Completion, ScoredGroup
 from rlsys.plan import make_plan
+from rlsys.reporting.metrics import pass_metrics
 from rlsys.reporting.recorder import Recorder
-from rlsys.reporting.rows import pass_metrics
 from rlsys.reporting.terminal import Terminal
 from rlsys.reporting.trackers import trackers
 from rlsys.runs.folder import RunFolder

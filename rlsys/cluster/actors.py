@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
@@ -17,9 +17,13 @@ import ray
 from rlsys.config import Config
 from rlsys.config.secrets import hiding_secrets
 from rlsys.errors import InputError
+from rlsys.extras import importing
 from rlsys.functions import search_also
 from rlsys.outcomes import completions_of
 from rlsys.trajectory import Group, Pixels, Prompt, Request
+
+if TYPE_CHECKING:
+    from rlsys.learner.shares import Share
 
 
 @dataclass(frozen=True)
@@ -30,24 +34,8 @@ class Published:
     buckets: tuple[ray.ObjectRef, ...]
 
 
-class _Fetched(Sequence[Any]):
-    """Fetches each object when it is first asked for, so that a rank never pulls another's share."""
-
-    def __init__(self, refs: Sequence[ray.ObjectRef]) -> None:
-        self._refs = refs
-        self._objects: dict[int, Any] = {}
-
-    def __len__(self) -> int:
-        return len(self._refs)
-
-    def __getitem__(self, index: Any) -> Any:
-        if index not in self._objects:
-            self._objects[index] = ray.get(self._refs[index])
-        return self._objects[index]
-
-
-def _one_by_one(refs: Sequence[ray.ObjectRef]) -> Iterator[Any]:
-    return (ray.get(ref) for ref in refs)
+def _fetch(refs: Mapping[int, ray.ObjectRef]) -> dict[int, Any]:
+    return dict(zip(refs, ray.get(list(refs.values())), strict=True))
 
 
 @dataclass(frozen=True)
@@ -118,9 +106,10 @@ def _started(*notes: str, policy: Any = None, buckets: int = 0) -> Started:
 
 class RolloutActor(_Actor):
     def start(self, config: Config, checkpoint: Path | None, share: float, in_turns: bool) -> Started:
-        from rlsys.learner.storage import policy_buckets
-        from rlsys.rollout.engines import Card
-        from rlsys.rollout.worker import RolloutWorker
+        with importing():
+            from rlsys.learner.storage import policy_buckets
+            from rlsys.rollout.engines import Card
+            from rlsys.rollout.worker import RolloutWorker
 
         worker = self._worker = RolloutWorker(config, Card(share, in_turns))
         if checkpoint is not None:
@@ -134,7 +123,7 @@ class RolloutActor(_Actor):
         # Not by number: after a setback a version is made again, on a GPU with other rounding.
         if weights is not None and weights.buckets[0].hex() != self._loaded:
             self._loaded = None
-            worker.load(weights.version, _one_by_one(weights.buckets))
+            worker.load(weights.version, ray.get(list(weights.buckets)))  # at once, from all the nodes that hold some
             self._loaded = weights.buckets[0].hex()
         with hiding_secrets(self._secrets):
             groups = worker.generate(requests, evaluation=evaluation)
@@ -144,7 +133,8 @@ class RolloutActor(_Actor):
 
 class ReferenceActor(_Actor):
     def start(self, config: Config) -> Started:
-        from rlsys.reference import ReferenceWorker
+        with importing():
+            from rlsys.reference import ReferenceWorker
 
         self._worker = ReferenceWorker(config)
         return _started()
@@ -181,8 +171,9 @@ class LearnerActor(_Actor):
 
         # DeepSpeed looks at the machine, and would pick a card that this rank was not given.
         os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-        from rlsys.learner.engine import Rendezvous
-        from rlsys.learner.worker import LearnerWorker
+        with importing():
+            from rlsys.learner.engine import Rendezvous
+            from rlsys.learner.worker import LearnerWorker
 
         self._config = config
         self._worker = LearnerWorker(config, Rendezvous(rendezvous, rank, config.cluster.learner.workers))
@@ -191,25 +182,30 @@ class LearnerActor(_Actor):
     def set_reference_heads(self, heads: dict[str, dict[str, Any]]) -> None:
         self._awake().module.set_reference_heads(heads)
 
-    def train(self, groups: list[ray.ObjectRef], rewards: Any, references: list[ray.ObjectRef] | None) -> Any:
-        return self._awake().train(ray.get(groups), rewards, None if references is None else _Fetched(references))
+    def train(
+        self, share: "Share", groups: Mapping[int, ray.ObjectRef], references: Mapping[int, ray.ObjectRef] | None
+    ) -> Any:
+        return self._awake().train(share, _fetch(groups), None if references is None else _fetch(references))
 
-    def loss(self, groups: list[ray.ObjectRef]) -> float:
-        return self._awake().loss(ray.get(groups))
+    def loss(self, share: "Share", groups: Mapping[int, ray.ObjectRef]) -> float:
+        return self._awake().loss(share, _fetch(groups))
 
-    def weights(self, index: int) -> tuple[None, Any]:
-        return None, self._awake().weights(index)
+    def weights(self) -> Iterator[Any]:
+        """Ray stores each bucket as it comes. The last value says that all are there."""
+        yield from self._awake().weights()
+        yield None
 
-    def save(self, folder: Path, versions: Sequence[Published]) -> dict[str, int]:
-        return self._awake().save(folder, {old.version: _one_by_one(old.buckets) for old in versions})
+    def save(self, folder: Path, versions: Mapping[int, Sequence[ray.ObjectRef]]) -> Any:
+        return self._awake().save(folder, {version: map(ray.get, refs) for version, refs in versions.items()})
 
     def restore(self, folder: Path, counters: Mapping[str, int]) -> None:
         self._awake().restore(folder, counters)
 
-    def stored_weights(self, file: Path | None) -> tuple[None, Any]:
+    def stored_weights(self, files: Sequence[Path]) -> Iterator[Any]:
         from rlsys.learner.storage import read_bucket
 
-        return None, file and read_bucket(file)
+        yield from map(read_bucket, files)
+        yield None
 
     def export(self, checkpoint: Path, destination: Path | None) -> None:
         from rlsys.learner.storage import export_model

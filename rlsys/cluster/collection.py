@@ -32,8 +32,7 @@ class Collector:
     def __init__(self, plan: Plan, workers: Workers) -> None:
         self._plan, self._config, self._pools = plan, plan.config, workers.pools
         self._scorer = Scorer(plan, workers.pools)
-        data = plan.config.data
-        self._order = PromptOrder(len(plan.train), data.prompts_per_step, plan.config.run.seed, shuffle=data.shuffle)
+        self._order = PromptOrder.of(plan.config, len(plan.train))
 
     async def collect(self, batch: int, weights: Published) -> Batch:
         config, job = self._config, _Job(batch, weights)

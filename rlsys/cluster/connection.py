@@ -19,6 +19,7 @@ from ray._private import ray_constants
 from ray._private.utils import get_num_cpus
 from ray._private.worker import global_worker
 
+from rlsys.cluster.forking import fork_server
 from rlsys.cluster.head import ENVIRONMENT
 from rlsys.cluster.placement import Node
 from rlsys.errors import InputError, RunError
@@ -34,6 +35,7 @@ class Connection:
     dashboard: str | None
     grows: bool = False  # whether an autoscaler adds nodes
     worker_env: dict[str, str] = field(default_factory=dict)
+    forking_python: str | None = None  # for workers that run a model on the CPU
 
 
 _open: list[Connection] = []
@@ -74,12 +76,13 @@ def connect(address: str | None, store_bytes: int = 0) -> Iterator[Connection]:
         # Under `uv run`, Ray would upload the current folder and restart every worker through uv.
         stack.enter_context(_ray_constant("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         if is_embedded(address):
+            python = stack.enter_context(fork_server())
             address, dashboard = stack.enter_context(_embedded(store_bytes))
             stack.enter_context(_ray_constant("ENABLE_RAY_CLUSTER", False))
             _join(address)
             loopback = "lo" if sys.platform == "linux" else "lo0"
             env = {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-            _open.append(Connection(dashboard, False, env))
+            _open.append(Connection(dashboard, False, env, python))
         else:
             _open.append(Connection(_join(address or os.environ["RAY_ADDRESS"]), _has_autoscaler()))
         stack.callback(_open.pop)

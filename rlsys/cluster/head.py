@@ -4,7 +4,6 @@ It writes the cluster's addresses to a pipe, and takes Ray down when its standar
 the driver ends, `kill -9` included.
 """
 
-import ctypes
 import json
 import logging
 import os
@@ -13,13 +12,14 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+from rlsys.cluster.descendants import ending_descendants
 
 ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps every listener on loopback
@@ -27,8 +27,8 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",  # our actors have an environment of their own, so these would go unused
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_maximum_startup_concurrency": "64",  # by default, only as many as there are cores start at once
 }
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
@@ -52,19 +52,11 @@ def main() -> None:
 @contextmanager
 def contained() -> Iterator[None]:
     """For starting Ray's processes, in a process that has ENVIRONMENT. None of them outlives it."""
-    if sys.platform == "linux":
-        # Orphans of Ray's processes then stay our descendants, so the sweep below finds them.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     home = _move_home()
     try:
-        yield
+        with ending_descendants():  # Ray's orderly shutdown takes seconds
+            yield
     finally:
-        # Ray's orderly shutdown takes seconds.
-        while descendants := psutil.Process().children(recursive=True):
-            for process in descendants:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            psutil.wait_procs(descendants, timeout=5)
         shutil.rmtree(home, ignore_errors=True)
 
 

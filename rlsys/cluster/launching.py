@@ -12,6 +12,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rlsys.allocator import ALLOCATOR
 from rlsys.cluster.actors import ACTORS, Site, Started, Surroundings
 from rlsys.cluster.calls import result, within
 from rlsys.cluster.connection import Connection
@@ -21,8 +22,6 @@ from rlsys.cluster.turns import Turns
 from rlsys.config.secrets import FORWARDED
 from rlsys.errors import RunError
 
-# glibc would hand each large tensor back to the kernel, and pay for its page faults again at every step.
-_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 FIRST_REPORT, LATER_REPORTS = 20.0, 60.0  # seconds of waiting for a place
 
 
@@ -57,11 +56,14 @@ class Launcher:
             env |= {"CUDA_VISIBLE_DEVICES": cards, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
             strategy = NodeAffinitySchedulingStrategy(hosts[0].node, soft=False)
         elif not placement.gpus:
-            env |= _ALLOCATOR | {"CUDA_VISIBLE_DEVICES": ""}  # Ray would leave every card visible
+            env |= ALLOCATOR | {"CUDA_VISIBLE_DEVICES": ""}  # Ray would leave every card visible
             strategy = strategy or "SPREAD"  # Ray would pile up workers that reserve next to nothing
+        runtime_env: dict[str, Any] = {"env_vars": env}
+        if self.connection.forking_python and not placement.on_cards and role != "reward":
+            runtime_env["py_executable"] = self.connection.forking_python
         actor: Any = ray.remote(ACTORS[role])
         options = {"num_cpus": placement.cpus, "num_gpus": placement.gpus, "resources": dict(placement.resources)}
-        made = actor.options(**options, scheduling_strategy=strategy, runtime_env={"env_vars": env})
+        made = actor.options(**options, scheduling_strategy=strategy, runtime_env=runtime_env)
         return Worker(role, name := f"{role} {index}", made.remote(name), placement)
 
     async def place(self, worker: Worker) -> Site:

@@ -1,41 +1,51 @@
 """The learner ranks, as one thing that trains, publishes weights and saves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlsys.cluster.actors import Published
 from rlsys.cluster.ranks import Ranks
+from rlsys.config import Config
+from rlsys.learner.algorithm import Algorithm
+from rlsys.learner.shares import Share, share_all, share_batch
 from rlsys.learner.storage import version_files
-from rlsys.outcomes import Batch, ScoredGroup
+from rlsys.outcomes import Advantages, Batch, ScoredGroup
 from rlsys.runs.checkpoints import Checkpoint
 
 
 class Learners:
-    """Weights travel only as `Published`, from `publish` to the rollout actors; another transport replaces that."""
+    """Weights travel only as `Published`, from `publish` to the rollout actors; another transport replaces that.
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    Of n ranks, rank r publishes, writes and reads back the buckets r, r + n, r + 2n and so on.
+    """
+
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        self._algorithm, self._ranks, self._size = Algorithm(config), ranks, config.cluster.learner.workers
         self._version = 0
         self._published: dict[int, Published] = {}
 
-    async def train(self, batch: Batch) -> tuple[dict[str, float], dict[tuple[int, int], float]]:
-        """Returns the metrics, and the advantage of each trained trajectory by (slot, place in its group)."""
-        groups = [group.ref for group in batch.groups]
-        answers = await self._ranks.on_all("train", groups, [group.trained for group in batch.groups], batch.references)
+    async def train(self, batch: Batch) -> tuple[dict[str, float], Advantages]:
+        """Returns the metrics too."""
+        completions, rewards = [g.completions for g in batch.groups], [g.trained for g in batch.groups]
+        stale, groups = batch.version != self._version, [group.ref for group in batch.groups]
+        shares, advantages = share_batch(self._algorithm, self._version, completions, rewards, self._size, stale=stale)
+        answers = await self._on_shares("train", shares, groups, batch.references)
+        for _, own in answers:
+            advantages |= own
         self._version += 1
-        return answers[0]
+        return answers[0][0], advantages
 
     async def loss(self, groups: list[ScoredGroup]) -> float:
         """The mean of -log p over their steps."""
-        return (await self._ranks.on_all("loss", [group.ref for group in groups]))[0]
+        shares = share_all([group.completions for group in groups], self._size)
+        return (await self._on_shares("loss", shares, [group.ref for group in groups]))[0]
 
     async def publish(self, version: int) -> Published:
         """The current version, or an older one that `keep_only` has kept."""
         if version not in self._published:
             assert version == self._version
-            buckets = [await self._bucket("weights", lambda _, at=at: at) for at in range(self._ranks.buckets)]
-            self._published[version] = Published(version, tuple(buckets))
+            await self._collect(version, "weights", self._ranks.buckets, lambda _: ())
         return self._published[version]
 
     async def keep_only(self, versions: list[int]) -> None:
@@ -46,27 +56,41 @@ class Learners:
 
     async def save(self, checkpoint: Checkpoint, versions: list[int]) -> None:
         checkpoint.versions = [version for version in versions if version != self._version]
-        older = [self._published[version] for version in checkpoint.versions]
-        checkpoint.learner = (await self._ranks.on_all("save", checkpoint.path, older))[0]
+
+        def call(rank: int, actor: Any) -> Any:
+            older = {old: self._published[old].buckets[rank :: self._size] for old in checkpoint.versions}
+            return actor.save.remote(checkpoint.path, older)
+
+        for counters, files in await self._ranks.run(call):
+            checkpoint.learner = counters
+            checkpoint.files |= files
 
     async def restore(self, checkpoint: Checkpoint) -> None:
         await self._ranks.on_all("restore", checkpoint.path, checkpoint.learner)
         self._version = checkpoint.step
         for version in checkpoint.versions:
             files = version_files(checkpoint.path, version)
-            buckets = [await self._bucket("stored_weights", lambda rank, f=f: None if rank else f) for f in files]
-            self._published[version] = Published(version, tuple(buckets))
+            await self._collect(version, "stored_weights", len(files), lambda r, f=files: (f[r :: self._size],))
 
     async def export(self, checkpoint: Checkpoint, destination: Path) -> None:
         await self._ranks.run(lambda rank, actor: actor.export.remote(checkpoint.path, None if rank else destination))
 
-    async def _bucket(self, method: str, argument: Callable[..., Any]) -> Any:
-        """From rank 0. It is a return value, so the driver owns it, and it outlives the rank."""
-        made = {}
+    async def _on_shares(self, method: str, shares: Sequence[Share], *by_slot: Sequence[Any] | None) -> list[Any]:
+        def call(rank: int, actor: Any) -> Any:
+            own = (refs and {slot: refs[slot] for slot in shares[rank].slots} for refs in by_slot)
+            return getattr(actor, method).remote(shares[rank], *own)
+
+        return await self._ranks.run(call)
+
+    async def _collect(self, version: int, method: str, count: int, arguments: Callable[..., tuple[Any, ...]]) -> None:
+        """The buckets are return values, so the driver owns them, and they outlive their ranks."""
+        buckets: list[Any] = [None] * count
 
         def call(rank: int, actor: Any) -> Any:
-            done, made[rank] = getattr(actor, method).options(num_returns=2).remote(argument(rank))
+            own = len(range(rank, count, self._size))
+            returned = getattr(actor, method).options(num_returns=own + 1).remote(*arguments(rank))
+            *buckets[rank :: self._size], done = returned if own else [returned]
             return done
 
         await self._ranks.run(call)
-        return made[0]
+        self._published[version] = Published(version, tuple(buckets))

@@ -27,7 +27,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "sft": {**_REC, "advantage": "supervised"},
 }
 
-# The options that only one choice reads, with their defaults. Under any other choice they must be null.
+# The options that a choice reads, with their defaults. Under a choice that does not list one, it must be null.
 OWNED: dict[tuple[str, str], dict[str, Any]] = {
     ("surrogate", "clipped"): {"clip_low": 0.2, "clip_high": 0.2, "dual_clip": None, "ratio": "factor"},
     ("surrogate", "rec"): {
@@ -115,8 +115,8 @@ def preset_for(given: dict[str, Any]) -> dict[str, Any]:
         raise InputError(f"algorithm.name: no preset {name!r}; choose from {', '.join(PRESETS)}")
     preset = dict(PRESETS[name])
     for (part, choice), options in OWNED.items():
-        if given.get(part, choice) != choice:
-            preset = {key: value for key, value in preset.items() if key not in options}
+        dropped = options.keys() - OWNED.get((part, str(given.get(part, choice))), {}).keys()
+        preset = {key: value for key, value in preset.items() if key not in dropped}
     return preset
 
 
@@ -131,7 +131,7 @@ def complete_algorithm(algorithm: AlgorithmConfig) -> None:
     for (part, choice), options in OWNED.items():
         chosen = getattr(algorithm, part)
         for key, default in options.items():
-            if getattr(algorithm, key) is None:
-                setattr(algorithm, key, default if chosen == choice else None)
-            elif chosen != choice:
+            if chosen == choice and getattr(algorithm, key) is None:
+                setattr(algorithm, key, default)
+            elif getattr(algorithm, key) is not None and key not in OWNED.get((part, chosen), ()):
                 raise InputError(f"algorithm.{key}: belongs to the {part} {choice}, but the {part} is {chosen}")

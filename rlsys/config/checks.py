@@ -8,7 +8,7 @@ from rlsys.config.algorithm import complete_algorithm
 from rlsys.config.engines import check_engine
 from rlsys.config.interleaved import check_interleaved
 from rlsys.config.options import check_bounds, leaves
-from rlsys.config.schema import ROLES, Config, EvalConfig, ModelConfig, RewardConfig, RolloutConfig
+from rlsys.config.schema import ROLES, Config, DataConfig, EvalConfig, ModelConfig, RewardConfig, RolloutConfig
 from rlsys.config.world import check_world
 from rlsys.errors import InputError
 from rlsys.functions import is_url
@@ -17,6 +17,7 @@ from rlsys.functions import is_url
 _TAKEN_NAMES = {"mean", "std", "reward", "unscored", "tied_groups", "length", "truncated", "loss"}
 _TAKEN_NAMES |= {"images", "unfinished_images", "turns", "timed_out"}
 _TAKEN_IN_WORLDS = {"mae", "mse", "psnr", "ssim", "lpips", "object_iou"}
+_OF_EPISODES = ("train", "eval", "eval_split", "prompts_per_step", "shuffle")  # the keys of `data` that apply
 
 
 def complete_and_check(config: Config) -> None:
@@ -90,6 +91,8 @@ def check_kind(config: Config) -> None:
     if config.is_world:
         text = {key: getattr(rollout, key) for key in ("max_new_tokens", "min_new_tokens", "stop")}
         _refuse_changes("rollout", RolloutConfig(**text), "is for text; a world model predicts world.horizon frames")
+        episodes = {key: getattr(DataConfig(), key) for key in _OF_EPISODES}
+        _refuse_changes("data", replace(config.data, **episodes), "is for rows of prompts, and not for episodes")
         _check_names(config, _TAKEN_IN_WORLDS)
     if config.lora.rank and (kind in ("world", "interleaved") or model.train_vision):
         cause = "model.train_vision" if model.train_vision else f"model.kind {kind}"

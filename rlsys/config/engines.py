@@ -21,8 +21,8 @@ def insists_on_vllm(config: Config) -> str | None:
 
 def beyond_vllm(config: Config) -> str | None:
     """Why vLLM cannot generate this job, if it cannot."""
-    if config.model.kind == "interleaved":
-        return "vLLM has no head for steps of bits"
+    if config.model.kind not in ("auto", "text", "vision_language", "world"):
+        return f"vLLM has no head for the steps of model.kind {config.model.kind}"
     if config.world.instruction_encoder:
         return "vLLM has no cross-attention for world.instruction_encoder"
     if config.rollout.searches:

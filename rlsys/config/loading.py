@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from rlsys.config.algorithm import AlgorithmConfig, preset_for
+from rlsys.config.algorithm import preset_for
 from rlsys.config.checks import complete_and_check
 from rlsys.config.options import leaves
 from rlsys.config.paths import DATA_SUFFIXES, Kind, map_paths
@@ -23,6 +23,7 @@ from rlsys.examples import recipes
 from rlsys.files import read_text
 
 _PRESET = "_preset"  # on a loaded algorithm section: the preset that filled it in
+_ONLY_RESOLVED_HAS = {"name", "clip_low", "clip_mode", "gamma"}  # options of parts that exclude each other
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -86,7 +87,7 @@ def to_yaml(config: Config) -> str:
 def _resolved_preset(given: DictConfig) -> str | None:
     """The preset's name where every one of its keys is written out, as in a run folder's config."""
     section = given.get("algorithm")
-    whole = isinstance(section, DictConfig) and {spec.name for spec in fields(AlgorithmConfig)} <= set(section)
+    whole = isinstance(section, DictConfig) and set(section) >= _ONLY_RESOLVED_HAS
     return section.name if whole else None
 
 
@@ -186,7 +187,7 @@ def _anchor_paths(config: Config, folder: Path, overridden: set[str]) -> None:
     """Makes paths absolute: against the config file's folder, unless they came from the command line."""
 
     def anchored(key: str, kind: Kind, value: str) -> str:
-        typed = key == "run.dir" or key in overridden or key.partition(".")[0] in overridden
+        typed = key == "run.dir" or any(f"{key}.".startswith(f"{given}.") for given in overridden)
         path = os.path.normpath((Path.cwd() if typed else folder) / os.path.expanduser(value))  # noqa: PTH111
         if kind == "data":
             on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not value.lower().endswith(DATA_SUFFIXES)

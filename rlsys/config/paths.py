@@ -36,7 +36,7 @@ def map_paths(config: Config, change: Callable[[str, Kind, str], str]) -> None:
     def function(key: str, spec: str) -> str:
         return f"{change(key, 'function', str(file))}:{spec.rpartition(':')[2]}" if (file := file_of(spec)) else spec
 
-    config.env.tools = [function("env.tools", spec) for spec in config.env.tools]
+    config.env.tools = [function(f"env.tools.{index}", spec) for index, spec in enumerate(config.env.tools)]
     for key, section, kind in named:
         name = key.rpartition(".")[2]
         if (value := getattr(section, name)) is not None:

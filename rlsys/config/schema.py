@@ -210,7 +210,9 @@ class RoleConfig:
 
 @dataclass
 class LearnerConfig(RoleConfig):
-    zero_stage: int = option(2, "DeepSpeed's ZeRO stage.", at_least=0, at_most=3, may_change=True)
+    zero_stage: int = option(
+        2, "DeepSpeed's ZeRO stage. One float32 rank runs 1 and 2 as 0.", at_least=0, at_most=3, may_change=True
+    )
     offload: Literal["none", "optimizer", "all"] = option(
         "none", "What stays in main memory: the optimiser (stage 1 on), or the weights too (stage 3).", may_change=True
     )

@@ -1,7 +1,9 @@
 """The files of `data.train` or `data.eval`, together with the files that they name."""
 
+import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +11,18 @@ from rlsys.config.schema import DataConfig
 from rlsys.data.tables.sources import open_table
 from rlsys.data.tables.table import plain_name
 from rlsys.episodes import MANIFEST, read_manifest
+from rlsys.files import read_text
 from rlsys.images import source_of
 
 _LOOKED_AT = 1000  # rows, after which data without images is taken to have none
 
 
-def attachments(data: DataConfig, role: str) -> list[Path]:
+def attachments(data: DataConfig, which: str) -> list[Path]:
     """Without images that have an absolute path. Raises ValueError with the cause."""
-    path = Path(getattr(data, role))
+    path = Path(getattr(data, which))
     if _is_manifest(file := path / MANIFEST if path.is_dir() else path):
         return [file, *(file.parent / case.file.relative_to(file.parent.resolve()) for case in read_manifest(file))]
-    table, images = open_table(data, role), list[Path]()
+    table, images = open_table(data, which), list[Path]()
     keys = ("image", "images", "completion_images", plain_name(data.image_column or "image"))
     for at in range(len(table)):
         if at >= _LOOKED_AT and not images and len(table) > 10 * _LOOKED_AT:
@@ -35,7 +38,12 @@ def attachments(data: DataConfig, role: str) -> list[Path]:
 
 
 def _is_manifest(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and path.is_file() and b'"cases"' in path.read_bytes().replace(b"\0", b"")
+    """One object with a list of cases, as against rows that have such a column."""
+    if path.suffix.lower() != ".json" or not path.is_file() or not (text := read_text(path)).lstrip().startswith("{"):
+        return False
+    with suppress(ValueError, RecursionError):  # one object a line; otherwise the table's reader has the message
+        return "cases" in (content := json.loads(text)) and not content.keys() & {"prompt", "input"}
+    return False
 
 
 def _images(value: Any, keys: tuple[str, ...]) -> Iterator[Any]:

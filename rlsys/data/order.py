@@ -1,15 +1,27 @@
 """Which prompt fills which slot of which batch. A function of the seed, so a resumed run needs only its step."""
 
+from collections.abc import Iterator
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
 
+from rlsys.config import Config
 from rlsys.seeding import Stream, stream_seed
 
 
 class PromptOrder:
     def __init__(self, size: int, per_batch: int, seed: int, *, shuffle: bool = True) -> None:
         self._size, self._per_batch, self._seed, self._shuffle = size, per_batch, seed, shuffle
+
+    @classmethod
+    def of(cls, config: Config, size: int) -> Self:
+        return cls(size, config.data.prompts_per_step, config.run.seed, shuffle=config.data.shuffle)
+
+    def of_run(self, config: Config) -> Iterator[int]:
+        """Every row that a run may draw, in order."""
+        slots, attempts = range(self._per_batch), range(config.rollout.tie_retries + 1)
+        return (self.index(batch, slot, n) for batch in range(config.run.steps) for slot in slots for n in attempts)
 
     def index(self, batch: int, slot: int, attempt: int = 0) -> int:
         """Passes over the data follow each other with no row left out. Later attempts draw from all rows."""

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from itertools import islice
@@ -17,7 +16,7 @@ from rlsys.data.dataset import Dataset
 from rlsys.data.order import PromptOrder
 from rlsys.data.rows import Overlong, RowReader
 from rlsys.data.tables.sources import open_table
-from rlsys.errors import InputError
+from rlsys.errors import blaming
 from rlsys.images import pictures_of
 from rlsys.policies.interleaved import image_rule
 from rlsys.policies.loading import load_tokenizer
@@ -34,11 +33,11 @@ _SAMPLE, _SEARCHED = 100, 1000
 class Prompts(Sequence[Prompt]):
     """Those of `data.train` or `data.eval`. Each has every column, with None where its row has none."""
 
-    def __init__(self, role: str, reader: RowReader) -> None:
-        self._role, self._reader = role, reader
-        with self._blamed():
-            self._table = open_table(reader.config.data, role)
-            self._whole = role == "eval" or len(self._table) <= MOST_HELD
+    def __init__(self, which: str, reader: RowReader) -> None:
+        self._which, self._reader = which, reader
+        with blaming(f"data.{self._which}"):
+            self._table = open_table(reader.config.data, which)
+            self._whole = which == "eval" or len(self._table) <= MOST_HELD
             first = range(len(self._table) if self._whole else MOST_HELD)
             self._blank = dict.fromkeys(name for at in first for name in self._recognised(at)[1])
             tried = first if self._whole else first[:_SAMPLE]
@@ -52,7 +51,7 @@ class Prompts(Sequence[Prompt]):
     def __getitem__(self, index: Any) -> Any:
         if self._whole:
             return self.sample[index]
-        with self._blamed():
+        with blaming(f"data.{self._which}"):
             for at in range(start := range(len(self))[index], start + _SEARCHED):
                 if prompt := self._make(at % len(self)):
                     return prompt
@@ -64,7 +63,7 @@ class Prompts(Sequence[Prompt]):
             overlong = len(self._table) - len(self.sample)
             return f"{overlong:,} overlong rows are dropped" if overlong else ""
         rows = sorted(set(rows))
-        with self._blamed():
+        with blaming(f"data.{self._which}"):
             overlong = sum(self._make(at) is None for at in rows)
         dropped = f"; {overlong:,} are overlong, and give way to the next row" if overlong else ""
         return f"the first {len(rows):,} rows that this run draws were checked{dropped}"
@@ -73,7 +72,7 @@ class Prompts(Sequence[Prompt]):
         """The same for the same rows, however their file was saved. A large set is known by its size and samples."""
         if self._whole:
             return prompts_fingerprint(self.sample)
-        with self._blamed():
+        with blaming(f"data.{self._which}"):
             return _digest([len(self), *(self._table[at].values for at in range(0, len(self), len(self) // _SAMPLE))])
 
     def image_keys(self, column: str) -> list[list[int]]:
@@ -88,7 +87,7 @@ class Prompts(Sequence[Prompt]):
         row, data = self._table[at], self._reader.config.data
         values, columns = recognised(row, data)
         try:
-            prompt = _prompt(self._reader, values, _id(values, at + 1), row.folder, held_out=self._role == "eval")
+            prompt = _prompt(self._reader, values, _id(values, at + 1), row.folder, held_out=self._which == "eval")
         except Overlong as error:
             if data.overlong == "refuse":
                 raise ValueError(f"{row.where}: {error}; data.overlong=drop leaves such rows out") from None
@@ -96,13 +95,6 @@ class Prompts(Sequence[Prompt]):
         except ValueError as error:
             raise ValueError(f"{row.where}: {error}") from None
         return replace(prompt, columns=self._blank | columns)
-
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise InputError(f"data.{self._role}: {error}") from None
 
 
 def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
@@ -116,7 +108,7 @@ def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
     reader = RowReader(config, tokenizer, drawing, template_arguments(config, tokenizer))
     train, held_out = Prompts("train", reader), Prompts("eval", reader) if config.data.eval else None
     notes = {
-        "data.train": train.check(islice(_drawn(config, len(train)), MOST_HELD)),
+        "data.train": train.check(islice(PromptOrder.of(config, len(train)).of_run(config), MOST_HELD)),
         "data.eval": held_out.check(()) if held_out else "",
     }
     evaluated = held_out.sample if held_out else []
@@ -124,7 +116,8 @@ def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
     if drawing and config.algorithm.supervised:
         fingerprints["completion_images"] = _digest(train.image_keys("completion_images"))
     fingerprints["the tokenised data"] = tokens_fingerprint(train.sample + evaluated, tokenizer)
-    return Dataset(config, train, evaluated, fingerprints, notes={key: note for key, note in notes.items() if note})
+    notes = {key: note for key, note in notes.items() if note}
+    return Dataset(config, train, train.sample, evaluated, fingerprints, notes=notes)
 
 
 def prompts_fingerprint(prompts: Sequence[Prompt]) -> str:
@@ -140,15 +133,6 @@ def tokens_fingerprint(prompts: Sequence[Prompt], tokenizer: Tokenizer) -> str:
     for prompt in prompts:
         digest.update(prompt.tokens.astype("<i8").tobytes())
     return digest.hexdigest()
-
-
-def _drawn(config: Config, size: int) -> Iterator[int]:
-    data, attempts = config.data, range(config.rollout.tie_retries + 1)
-    order, slots = (
-        PromptOrder(size, data.prompts_per_step, config.run.seed, shuffle=data.shuffle),
-        data.prompts_per_step,
-    )
-    return (order.index(b, slot, n) for b in range(config.run.steps) for slot in range(slots) for n in attempts)
 
 
 def _prompt(reader: RowReader, row: dict[str, Any], name: str | int, folder: Path, *, held_out: bool) -> Prompt:

@@ -18,6 +18,7 @@ from rlsys.vision.image_codec import BitCodec
 
 # The arguments that rewards get from us.
 _RESERVED = ("prompts", "completions", "completion_ids", "drawn_images")
+_RESERVED_BY_ENV = ("turns", "environment_rewards")
 _MOST_CHARACTERS = 256  # in a token
 
 
@@ -33,7 +34,8 @@ class RowReader:
     template_args: dict[str, Any] = field(default_factory=dict)
 
     def content(self, row: dict[str, Any]) -> str | Messages:
-        if clash := [column for column in _RESERVED if column in row]:
+        reserved = _RESERVED + _RESERVED_BY_ENV * self.config.env.is_on
+        if clash := [column for column in reserved if column in row]:
             raise ValueError(f"rewards get their own {clash[0]!r} argument, so rename that column")
         content = row["prompt"]
         if not isinstance(content, str | list):

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from rlsys.config.world import WORLD, Layout, WorldConfig
 from rlsys.data.dataset import Dataset
 from rlsys.data.encoding import Cut, EncodedClip, Encoder
 from rlsys.episodes import TRAIN, Case, read_manifest, refuse_overlap
-from rlsys.errors import InputError
+from rlsys.errors import InputError, blaming
 from rlsys.model_files import locate_model, model_fingerprint
 from rlsys.policies import memory
 from rlsys.policies.instructions import KEY, encode_instructions
@@ -29,14 +28,14 @@ def load_scenes(config: Config, folder: Path) -> Dataset:
     codec = Codec(config.world, folder)
     world = WORLD.complete(config.world, folder, dict.fromkeys(("frame_codes", "context_codes"), codec.classes))
     supervised = config.algorithm.supervised
-    with _blaming("data.train"):
+    with blaming("data.train"):
         train = _cases(config.data.train, TRAIN)
         encoder = Encoder(world, codec, train[0])
-    with _blaming("data.eval"):
+    with blaming("data.eval"):
         held_out = _cases(config.data.eval, config.data.eval_split) if config.data.eval else []
         refuse_overlap(train, held_out)
         tested = encoder.clips(held_out, Cut(max(config.eval.horizons or [world.horizon]), None, supervised))
-    with _blaming("data.train"):
+    with blaming("data.train"):
         trained = encoder.clips(train, Cut(world.horizon, world.clip_stride, supervised))
         background = _background(encoder, train)
 
@@ -57,7 +56,7 @@ def load_scenes(config: Config, folder: Path) -> Dataset:
     fingerprints = {"data.train": _fingerprint(train), "data.eval": _fingerprint(held_out)}
     fingerprints |= {"world.codec": encoder.fingerprint, KEY: _encoder_fingerprint(world)}
     notes = {"actions": f"{actions.shape[1]} values a frame, in {layout.action_bins} bins over the ranges {source}"}
-    return Dataset(replace(config, world=world), splits[0], splits[1], fingerprints, background, notes)
+    return Dataset(replace(config, world=world), splits[0], splits[0], splits[1], fingerprints, background, notes)
 
 
 def bin_actions(actions: np.ndarray, ranges: Sequence[Sequence[float]], bins: int) -> np.ndarray:
@@ -71,16 +70,6 @@ def with_shuffled_actions(prompts: Sequence[Prompt]) -> list[Prompt]:
     scenes = [prompt.scene for prompt in prompts if prompt.scene]
     swapped = (replace(own, actions=other.actions) for own, other in zip(scenes, scenes[1:] + scenes[:1], strict=True))
     return [replace(p, tokens=_first_prefix(scene), scene=scene) for p, scene in zip(prompts, swapped, strict=True)]
-
-
-@contextmanager
-def _blaming(key: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(f"{key}: {error}") from None
 
 
 def _cases(path: str, split: str | None) -> list[Case]:

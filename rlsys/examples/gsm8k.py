@@ -7,6 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from rlsys.errors import InputError
 from rlsys.files import new_folder
 
 _REQUEST = "\n\nReason step by step, and end with the number in \\boxed{}."
@@ -42,4 +43,7 @@ def main(destination: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        main(sys.argv[1]) if len(sys.argv) == 2 else sys.exit(__doc__)
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")

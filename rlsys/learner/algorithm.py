@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlsys import objectives
+from rlsys.arrays import seeded
 from rlsys.config import Config
 from rlsys.config.algorithm import AlgorithmConfig
 from rlsys.errors import InputError, RunError
@@ -41,15 +42,13 @@ class Algorithm:
         settings = self.config
         regularized = settings.has_regularizer and bool(settings.regularizer_coef)
         other_terms = self.has_critic or regularized or settings.reference.beta or settings.entropy_coef
-        return not other_terms and ":" not in settings.surrogate
+        return not other_terms and settings.surrogate in ("clipped", "rec")
 
     def advantages(self, rewards: Sequence[float], batch: int, slot: int) -> list[float]:
         """From the rewards of a group's scored trajectories. With a critic they come later, for each step."""
         if self._group_advantage is None or not rewards:
             return [0.0] * len(rewards)
-        # An advantage may draw at random, and every rank must get the same one.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(stream_seed(self._seed, Stream.ADVANTAGE, batch, slot))
+        with seeded(stream_seed(self._seed, Stream.ADVANTAGE, batch, slot)):  # an advantage may draw at random
             result = self._group_advantage(torch.tensor(rewards, dtype=torch.float64))
         if not isinstance(result, Tensor) or result.shape != (len(rewards),) or not result.isfinite().all():
             raise RunError(

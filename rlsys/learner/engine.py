@@ -60,11 +60,13 @@ class ZeroEngine:
     ) -> None:
         """`external` are the parameters that `module.forward` reads outside the modules that own them."""
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self._stage, self._offload = (stage := layout.zero_stage), layout.offload
         self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self.shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         first = next(module.parameters())
         self.dtype, self._device = first.dtype, first.device
+        # One rank has nothing to partition, and in float32 stages 1 and 2 would only copy each gradient three times.
+        whole = self.ranks == 1 and self.dtype == torch.float32 and layout.offload == "none" and layout.zero_stage < 3
+        self._stage, self._offload = (stage := 0 if whole else layout.zero_stage), layout.offload
 
         # DeepSpeed clips and skips non-finite gradients itself, except in plain float32 data parallelism.
         guarded = stage == 0 and self.dtype == torch.float32
@@ -79,6 +81,7 @@ class ZeroEngine:
         )
         settings = self._settings(0.0 if guarded else config.max_grad_norm)
         self._engine = deepspeed.initialize(model=module, optimizer=self._adam, config=settings)[0]
+        self._engine.enable_backward_allreduce = not whole
         if stage == 3:
             for parameter in external:
                 deepspeed.zero.register_external_parameter(module, parameter)
@@ -105,26 +108,29 @@ class ZeroEngine:
             dist.all_gather_object(values, value)
         return values
 
-    def compute_weights(self, names: Sequence[str]) -> dict[str, Tensor]:
-        """Whole parameters in the compute type. They may be views, which the next step changes."""
+    def compute_weights(self, names: Sequence[str], rank: int) -> dict[str, Tensor]:
+        """Whole parameters in the compute type, on `rank` alone. They may be views, which the next step changes."""
         parameters = [self._parameters[name] for name in names]
         with deepspeed.zero.GatheredParameters(parameters, enabled=self._stage == 3):
-            copy = self._stage == 3
-            return {name: p.detach().to("cpu", copy=copy) for name, p in zip(names, parameters, strict=True)}
+            wanted = zip(names, parameters, strict=True) if rank == self.rank else ()
+            return {name: p.detach().to("cpu", copy=self._stage == 3) for name, p in wanted}
 
     def read(self, name: str, state: str) -> Tensor:
-        """One of a parameter's STATES, whole and in float32."""
+        """One of a parameter's STATES, whole and in float32. It may be a view, and on any device."""
         parameter = self._parameters[name]
         if self._stage == 0:
-            return self._whole(name, state).to("cpu", copy=True)
+            return self._whole(name, state)
         if state == "weights":
-            return fragments.safe_get_full_fp32_param(parameter).cpu()
-        return fragments.safe_get_full_optimizer_state(parameter, state).cpu()
+            return fragments.safe_get_full_fp32_param(parameter)
+        return fragments.safe_get_full_optimizer_state(parameter, state)
 
     @torch.no_grad()
     def write(self, name: str, state: str, value: Tensor) -> None:
-        """The reverse of `read`. Compute weights follow at the next step."""
-        parameter, value = self._parameters[name], value.to(self._device)
+        """The reverse of `read`. Compute weights follow at the next step.
+
+        A rank touches only its own part of `value`, so of a mapped file it reads no more than that.
+        """
+        parameter = self._parameters[name]
         if self._stage == 0:
             self._whole(name, state).copy_(value)
             return
@@ -132,7 +138,9 @@ class ZeroEngine:
         if self._stage == 3:
             # DeepSpeed's whole-tensor setters fail where the ranks do not divide the size.
             set_weights, set_moment = fragments.safe_set_local_fp32_param, fragments.safe_set_local_optimizer_state
-            value = nn.functional.pad(value.flatten(), (0, -value.numel() % self.ranks)).chunk(self.ranks)[self.rank]
+            size = math.ceil(value.numel() / self.ranks)
+            own = value.flatten()[self.rank * size :][:size].to(self._device)
+            value = nn.functional.pad(own, (0, size - len(own)))
         if state == "weights":
             set_weights(parameter, value)
         else:
@@ -179,9 +187,13 @@ class _GuardedAdamW(torch.optim.AdamW):
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         parameters = self.param_groups[0]["params"]
-        norms = [torch.linalg.vector_norm(p.grad, dtype=torch.float64) for p in parameters if p.grad is not None]
-        norm = torch.stack(norms).norm().float()
+        for unused in (p for p in parameters if p.grad is None):
+            unused.grad = torch.zeros_like(unused)  # as at the other stages, where its moments decay
+        # Row by row: a float32 sum over a whole matrix is inexact, and a float64 copy of one is slow.
+        norms = [torch.linalg.vector_norm(p.grad, dim=-1).flatten() for p in parameters]
+        norm = torch.cat(norms).double().norm().float()
         self.overflow, self._global_grad_norm = not norm.isfinite(), float(norm)
         if not self.overflow:
-            nn.utils.clip_grads_with_norm_(parameters, self._max_grad_norm, norm)
+            if self._global_grad_norm > self._max_grad_norm:
+                nn.utils.clip_grads_with_norm_(parameters, self._max_grad_norm, norm)
             super().step()

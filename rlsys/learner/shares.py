@@ -1,14 +1,19 @@
-"""Cutting a batch into updates, and each update into the shares of the ranks. Every rank gets the same answer."""
+"""Cutting a batch into updates, and each update into the shares of the ranks.
 
+It needs only sizes and rewards. So the driver does it, and a rank never hears of another's groups.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rlsys.learner.algorithm import Algorithm
-from rlsys.trajectory import Group, Trajectory
+from rlsys.outcomes import Advantages, Completion
 
 Rewards = Sequence[float | None]  # None leaves a trajectory out
+Completions = Sequence[Sequence[Completion]]  # by group
 
 
 @dataclass(frozen=True)
@@ -17,39 +22,53 @@ class Example:
 
     slot: int  # its group's place in the batch
     member: int  # its place in the group
-    trajectory: Trajectory
-    reward: float
-    advantage: float
-    weight: float  # of each of its steps in the loss of its update
+    reward: float = 0.0
+    advantage: float = 0.0
+    weight: float = 0.0  # of each of its steps in the loss of its update
 
 
-def plan_updates(
-    algorithm: Algorithm, batch: int, groups: Sequence[Group], rewards: Sequence[Rewards]
-) -> list[list[Example]]:
-    """The examples of each mini-batch. Groups stay whole, so they still share their prompts."""
-    updates = []
-    for slots in np.array_split(np.arange(len(groups)), algorithm.config.mini_batches):
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a batch."""
+
+    updates: Sequence[Sequence[Example]]
+    stale: bool = False  # whether older weights generated it
+
+    @property
+    def slots(self) -> list[int]:
+        return sorted({example.slot for examples in self.updates for example in examples})
+
+
+def share_batch(
+    algorithm: Algorithm, batch: int, completions: Completions, rewards: Sequence[Rewards], ranks: int, *, stale: bool
+) -> tuple[list[Share], Advantages]:
+    """Groups stay whole within a mini-batch, so they still share their prompts. A critic's advantages come later."""
+    parts, advantages = [], Advantages()
+    for slots in np.array_split(np.arange(len(completions)), algorithm.config.mini_batches):
         found = []
         for slot in slots.tolist():
             scored = {member: reward for member, reward in enumerate(rewards[slot]) if reward is not None}
-            advantages = algorithm.advantages(list(scored.values()), batch, slot)
-            found += [
-                (slot, member, groups[slot].trajectories[member], reward, advantage)
-                for (member, reward), advantage in zip(scored.items(), advantages, strict=True)
-            ]
-        weights = algorithm.step_weights([trajectory.count() for _, _, trajectory, _, _ in found])
-        updates.append([Example(*parts, weight) for parts, weight in zip(found, weights, strict=True)])
-    return updates
+            own = algorithm.advantages(list(scored.values()), batch, slot)
+            found += [(slot, *pair, advantage) for pair, advantage in zip(scored.items(), own, strict=True)]
+        weights = algorithm.step_weights([completions[slot][member].length for slot, member, _, _ in found])
+        examples = [Example(*known, weight) for known, weight in zip(found, weights, strict=True)]
+        advantages |= {(example.slot, example.member): example.advantage for example in examples}
+        parts.append(_deal([e for e in examples if e.advantage or not algorithm.needs_advantage], completions, ranks))
+    return [Share(updates, stale) for updates in zip(*parts, strict=True)], advantages
 
 
-def share_of(examples: Sequence[Example], rank: int, ranks: int) -> list[Example]:
-    """A run of examples with about 1/ranks of the work. A run, so that few prompts are computed on two ranks."""
-    sizes = np.bincount([example.slot for example in examples]) if examples else np.empty(0)
+def share_all(completions: Completions, ranks: int) -> list[Share]:
+    """For scoring every trajectory, without training."""
+    examples = [Example(slot, member) for slot, group in enumerate(completions) for member in range(len(group))]
+    return [Share([own]) for own in _deal(examples, completions, ranks)]
+
+
+def _deal(examples: Sequence[Example], completions: Completions, ranks: int) -> list[list[Example]]:
+    """Runs of examples with about equal work. Runs, so that few prompts are computed on two ranks."""
+    sizes, made = Counter(e.slot for e in examples), [completions[e.slot][e.member] for e in examples]
     # A trajectory pays for its own steps, and for its part of the prefix that the group shares.
-    costs = np.array([e.trajectory.count() + _forced(e.trajectory) / sizes[e.slot] for e in examples], float)
-    owners = (np.cumsum(costs) - costs / 2) * ranks // max(costs.sum(), 1)
-    return [example for example, owner in zip(examples, owners, strict=True) if min(owner, ranks - 1) == rank]
-
-
-def _forced(trajectory: Trajectory) -> int:
-    return max(0, sum(len(segment.tokens) for segment in trajectory.segments) - trajectory.count())
+    costs = np.array([own.length + own.forced / sizes[e.slot] for e, own in zip(examples, made, strict=True)], float)
+    dealt: list[list[Example]] = [[] for _ in range(ranks)]
+    for example, owner in zip(examples, (np.cumsum(costs) - costs / 2) * ranks // max(costs.sum(), 1), strict=True):
+        dealt[min(int(owner), ranks - 1)].append(example)
+    return dealt

@@ -1,7 +1,9 @@
 """The tensor files of a checkpoint, and exporting a model from them. They hold whole tensors, so any topology loads."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import SafetensorError
@@ -11,7 +13,7 @@ from torch import Tensor
 from rlsys.arrays import to_array, to_tensor
 from rlsys.config import Config
 from rlsys.errors import InputError
-from rlsys.files import atomic_folder
+from rlsys.files import Digests, atomic_folder, digest, sync
 from rlsys.model_files import locate_model
 from rlsys.policies.loading import read_policy
 from rlsys.policies.weights import Bucket, load_buckets
@@ -19,8 +21,38 @@ from rlsys.policies.weights import Bucket, load_buckets
 POLICY = "policy."  # starts the names of the policy's parameters, as against the critic's
 
 
-def write_part(folder: Path, name: str, index: int, tensors: Mapping[str, Tensor]) -> None:
-    save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / f"{name}-{index:05}.safetensors")
+class PartWriter:
+    """Writes one file at a time behind the caller's back, so that a rank keeps up with the others' collectives."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._thread = folder, ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self.digests: Digests = {}
+
+    def write(self, name: str, index: int, tensors: Mapping[str, Tensor]) -> None:
+        self._wait()
+        on_host = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
+        self._pending = self._thread.submit(self._save, on_host, self._folder / f"{name}-{index:05}.safetensors")
+
+    def write_bucket(self, version: int, index: int, bucket: Bucket) -> None:
+        self.write(f"version-{version}", index, {name: to_tensor(array) for name, array in bucket.items()})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._thread:
+            self._wait()
+
+    def _save(self, tensors: dict[str, Tensor], file: Path) -> None:
+        save_file(tensors, file)
+        self.digests[file.name] = digest(file)
+        sync(file)
+
+    def _wait(self) -> None:
+        if pending := self._pending:
+            self._pending = None
+            pending.result()
 
 
 def part_files(folder: Path, name: str) -> list[Path]:
@@ -39,11 +71,6 @@ def policy_buckets(checkpoint: Path) -> Iterator[Bucket]:
     for file in part_files(checkpoint, "weights"):
         tensors = read_part(file)
         yield {name.removeprefix(POLICY): to_array(tensors[name]) for name in tensors if name.startswith(POLICY)}
-
-
-def write_version(checkpoint: Path, version: int, buckets: Iterable[Bucket]) -> None:
-    for index, bucket in enumerate(buckets):
-        write_part(checkpoint, f"version-{version}", index, {name: to_tensor(array) for name, array in bucket.items()})
 
 
 def version_files(checkpoint: Path, version: int) -> list[Path]:

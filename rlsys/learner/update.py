@@ -1,6 +1,6 @@
 """One rank's part in one update."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +16,7 @@ from rlsys.learner.shares import Example
 from rlsys.objectives import Statistics, StepTargets, gae, trajectory_means
 from rlsys.policies.head import Head
 from rlsys.policies.packing import MicroBatch
-from rlsys.trajectory import ReferenceScores
+from rlsys.trajectory import Group, ReferenceScores
 
 
 class Update:
@@ -28,11 +28,13 @@ class Update:
         engine: ZeroEngine,
         algorithm: Algorithm,
         examples: Sequence[Example],
-        references: Sequence[ReferenceScores] | None,
+        groups: Mapping[int, Group],
+        references: Mapping[int, ReferenceScores] | None,
         budget: int,
     ) -> None:
         self._module, self._engine, self._algorithm, self.examples = module, engine, algorithm, examples
-        self._packed = packed = module.policy.pack([example.trajectory for example in examples], budget)
+        self._trajectories = [groups[example.slot].trajectories[example.member] for example in examples]
+        self._packed = packed = module.policy.pack(self._trajectories, budget)
         passes = max(1, *engine.gather(len(packed.micro_batches)))
         self._micro_batches = packed.micro_batches + [packed.filler()] * (passes - len(packed.micro_batches))
         self._scored_before = False
@@ -109,10 +111,10 @@ class Update:
 
     def _estimate_advantages(self, values: dict[str, Tensor]) -> None:
         tables, options = self._packed.tables, self._algorithm.config.options_of("advantage")
-        counts = [example.trajectory.count() for example in self.examples]
+        counts = [trajectory.count() for trajectory in self._trajectories]
         starts = torch.tensor([0, *counts], device=self._module.policy.device).cumsum(0)
         # GAE runs along a trajectory in time, through steps of every kind.
-        places = {kind: starts[table.owners] + table.turns for kind, table in tables.items()}
+        places = {kind: starts[table.owners] + table.places for kind, table in tables.items()}
         in_time = starts.new_zeros(sum(counts), dtype=torch.float32)
         for kind, place in places.items():
             in_time[place] = values[kind]

@@ -1,7 +1,8 @@
 """What a learner actor does. It is one DeepSpeed rank: all ranks get the same calls in the same order."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import count, product
 from pathlib import Path
 from statistics import fmean
 
@@ -10,21 +11,20 @@ import torch
 from rlsys.arrays import release_memory, to_array
 from rlsys.config import Config
 from rlsys.errors import InputError, RunError
+from rlsys.files import Digests
 from rlsys.learner.algorithm import Algorithm
 from rlsys.learner.engine import STATES, Rendezvous, ZeroEngine, join_ranks
 from rlsys.learner.learning_rate import learning_rate
 from rlsys.learner.module import LearnerModule
-from rlsys.learner.shares import Example, Rewards, plan_updates, share_of
-from rlsys.learner.storage import POLICY, part_files, read_part, write_part, write_version
+from rlsys.learner.shares import Example, Share
+from rlsys.learner.storage import POLICY, PartWriter, part_files, read_part
 from rlsys.learner.update import Update
 from rlsys.model_files import locate_model, parameter_counts
 from rlsys.objectives import Statistics
+from rlsys.outcomes import Advantages
 from rlsys.policies.loading import load_policy, read_policy
 from rlsys.policies.weights import Bucket, plan_buckets
 from rlsys.trajectory import Group, ReferenceScores
-
-# The advantage of each trained trajectory, by (slot of its group, place in the group).
-Advantages = dict[tuple[int, int], float]
 
 
 @dataclass
@@ -49,8 +49,9 @@ class LearnerWorker:
         shapes, size = self.engine.shapes, self.engine.dtype.itemsize
         self.buckets = plan_buckets({name: s.numel() * size for name, s in shapes.items() if name.startswith(POLICY)})
         self._parts = plan_buckets({name: shape.numel() * 4 for name, shape in shapes.items()})
-        source, drawn = locate_model(config.model.path), config.model.kind in ("world", "interleaved")
-        rounded = self.engine.dtype != torch.float32 and (drawn or parameter_counts(source).keys() != {"BF16"})
+        stock = config.model.kind in ("auto", "text", "vision_language")  # other kinds add weights of their own
+        stored_in_bf16 = stock and parameter_counts(locate_model(config.model.path)).keys() == {"BF16"}
+        rounded = self.engine.dtype != torch.float32 and not stored_in_bf16
         if rounded and not config.lora.rank:
             # The master weights must start from the stored ones, not from their rounding to bf16.
             for name, weight in read_policy(config, torch.float32).named_parameters():
@@ -58,13 +59,11 @@ class LearnerWorker:
         self._idle_step()
 
     def train(
-        self, groups: Sequence[Group], rewards: Sequence[Rewards], references: Sequence[ReferenceScores] | None
+        self, share: Share, groups: Mapping[int, Group], references: Mapping[int, ReferenceScores] | None
     ) -> tuple[dict[str, float], Advantages]:
-        """Trains the next batch, and returns its metrics. A rank reads only the `references` of its own share."""
-        algorithm, batch = self._algorithm, self._counters.version
-        planned = plan_updates(algorithm, batch, groups, rewards)
-        updates = [self._update(examples, references) for examples in planned]
-        stale = any(group.version != batch for group in groups)
+        """Trains its share of the next batch. Returns the batch's metrics, and the advantages that a critic gave."""
+        algorithm, batch, stale = self._algorithm, self._counters.version, share.stale
+        updates = [self._update(examples, groups, references) for examples in share.updates]
         for update in updates:
             update.prepare(stale=stale, alone=len(updates) * algorithm.config.epochs == 1)
 
@@ -78,37 +77,41 @@ class LearnerWorker:
             norms.append(self._step(lr))
         self._counters.version += 1
 
-        advantages = {(e.slot, e.member): e.advantage for examples in planned for e in examples}
-        if algorithm.has_critic:
-            own = [pair for u in updates for pair in zip(u.examples, u.mean_advantages(), strict=True)]
-            for part in self.engine.gather({(e.slot, e.member): advantage for e, advantage in own}):
-                advantages |= part
+        advantages: Advantages = {}
+        for update in updates if algorithm.has_critic else ():
+            advantages |= zip(((e.slot, e.member) for e in update.examples), update.mean_advantages(), strict=True)
         metrics = _metrics(summaries, norms, len(updates)) | {"lr": lr}
         if algorithm.config.supervised:
             del metrics["policy/logprob_gap"]  # there is no sampler
         return metrics, advantages
 
-    def loss(self, groups: Sequence[Group]) -> float:
-        """The mean of -log p over all their steps. It trains nothing."""
-        examples = [Example(slot, 0, t, 0.0, 1.0, 0.0) for slot, group in enumerate(groups) for t in group.trajectories]
-        sums, counts = zip(*self.engine.gather(self._update(examples, None).logprob_totals()), strict=True)
+    def loss(self, share: Share, groups: Mapping[int, Group]) -> float:
+        """The mean of -log p over the steps of all shares. It trains nothing."""
+        totals = self._update(share.updates[0], groups, None).logprob_totals()
+        sums, counts = zip(*self.engine.gather(totals), strict=True)
         return -sum(sums) / sum(counts)
 
-    def weights(self, index: int) -> Bucket | None:
-        """One of `buckets`, from rank 0."""
-        tensors = self.engine.compute_weights(self.buckets[index])
-        return None if self.engine.rank else {name.removeprefix(POLICY): to_array(t) for name, t in tensors.items()}
+    def weights(self) -> Iterator[Bucket]:
+        """Its own of `buckets`. The ranks take them in turn, so no one node holds or sends a whole version."""
+        for index, names in enumerate(self.buckets):
+            if tensors := self.engine.compute_weights(names, index % self.engine.ranks):
+                yield {name.removeprefix(POLICY): to_array(tensor) for name, tensor in tensors.items()}
 
-    def save(self, folder: Path, versions: Mapping[int, Iterable[Bucket]]) -> dict[str, int]:
-        """Writes the tensor files of a checkpoint, older `versions` included. Returns what `restore` also needs."""
-        for state in STATES:
-            for index, names in enumerate(self._parts):
+    def save(self, folder: Path, versions: Mapping[int, Iterable[Bucket]]) -> tuple[dict[str, int], Digests]:
+        """Writes its own files of a checkpoint; of older `versions`, it is given its own buckets.
+
+        Returns what `restore` also needs, and what it wrote.
+        """
+        rank, ranks = self.engine.rank, self.engine.ranks
+        with PartWriter(folder) as writer:
+            for turn, (state, (index, names)) in enumerate(product(STATES, enumerate(self._parts))):
                 tensors = {name: self.engine.read(name, state) for name in names}
-                if self.engine.rank == 0:
-                    write_part(folder, state, index, tensors)
-        for version, buckets in versions.items() if self.engine.rank == 0 else ():
-            write_version(folder, version, buckets)
-        return asdict(self._counters)
+                if turn % ranks == rank:
+                    writer.write(state, index, tensors)
+            for version, buckets in versions.items():
+                for index, bucket in zip(count(rank, ranks), buckets):
+                    writer.write_bucket(version, index, bucket)
+        return asdict(self._counters), writer.digests
 
     def restore(self, folder: Path, counters: Mapping[str, int]) -> None:
         self._counters = Counters(**counters)
@@ -131,11 +134,11 @@ class LearnerWorker:
     def wake(self) -> None:
         self._parked.bring_back()
 
-    def _update(self, examples: Sequence[Example], references: Sequence[ReferenceScores] | None) -> Update:
-        useful = [example for example in examples if example.advantage or not self._algorithm.needs_advantage]
-        share = share_of(useful, self.engine.rank, self.engine.ranks)
+    def _update(
+        self, examples: Sequence[Example], groups: Mapping[int, Group], references: Mapping[int, ReferenceScores] | None
+    ) -> Update:
         budget = self._config.model.micro_batch_tokens
-        return Update(self.module, self.engine, self._algorithm, share, references, budget)
+        return Update(self.module, self.engine, self._algorithm, examples, groups, references, budget)
 
     def _step(self, lr: float) -> float | None:
         norm, counters = self.engine.step(lr), self._counters
@@ -150,7 +153,7 @@ class LearnerWorker:
 
     def _idle_step(self) -> None:
         """A step that moves nothing. It makes AdamW's state, and copies the master weights to the compute weights."""
-        update = self._update([], None)
+        update = self._update([], {}, None)
         update.prepare(stale=False, alone=True)
         update.accumulate(moved=False)
         if self.engine.step(lr=0.0) is None:

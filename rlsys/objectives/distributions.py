@@ -53,6 +53,7 @@ def sampled_divergence(logprobs: Tensor, reference_logprobs: Tensor, divergence:
         return -gap
     if divergence == "k2":
         return gap.square() / 2
+    assert divergence == "k3"
     # Past the bound only the linear term would have a gradient, and it points away from the reference.
     gap = gap.clamp(max=MAX_LOG_RATIO)
     return bounded_exp(gap) - gap - 1
@@ -102,6 +103,7 @@ def _divergence(kind: str, p: Tensor, log_p: Tensor, log_q: Tensor) -> tuple[Ten
         value = log_q.sub_(log_p).mul_(q).sum(-1)
         pull = q.neg_().add_(p)
     else:
+        assert kind == "jsd"
         p, q = p.clamp(min=_FLOOR), log_q.exp_().clamp_(min=_FLOOR)
         mean = torch.lerp(p, q, 0.5)
         pull = (p / mean).log_().mul_(p).mul_(0.5)

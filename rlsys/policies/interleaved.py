@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from rlsys.arrays import seeded
 from rlsys.config.interleaved import INTERLEAVED, InterleavedConfig
 from rlsys.contents import keys_and_rows
 from rlsys.errors import InputError
@@ -62,8 +63,7 @@ class InterleavedPolicy(Policy):
         assert settings.bits
         self._settings = settings
         self.factors = {TEXT: 1, VISUAL: settings.bits}
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(0)  # every actor must start from the same weights
+        with seeded(0), torch.no_grad():  # every actor must start from the same weights
             table = model.get_input_embeddings()
             tokens = table(torch.arange(min(1024, len(table.weight)))).float()
             self.bits: Any = self._make_layers(tokens.shape[1], settings.bits, float(tokens.std())).to(model.dtype)

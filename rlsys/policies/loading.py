@@ -74,7 +74,10 @@ def _of_kind(model: Any, config: Config, folder: Path) -> Policy:
         return VisionLanguagePolicy(model, config.model, folder)
     if kind == "interleaved":
         return InterleavedPolicy(model, config.interleaved, folder)
-    return WorldPolicy(model, config.world, folder) if config.is_world else Policy(model)
+    if kind == "world":
+        return WorldPolicy(model, config.world, folder)
+    assert kind in ("auto", "text")
+    return Policy(model)
 
 
 def load_tokenizer(config: Config, now: datetime | None = None) -> Tokenizer:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from rlsys.arrays import seeded
 from rlsys.config import Config
 from rlsys.errors import InputError
 from rlsys.extras import import_extra
@@ -30,8 +31,7 @@ class Adapters:
             target_modules=rf"{re.escape(prefix)}\.(.*\.)?({'|'.join(lora.targets or known)})",
             fan_in_fan_out=any(type(layer) is Conv1D for layer in layers.values()),
         )
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.run.seed)  # every actor must start from the same weights
+        with seeded(config.run.seed):  # every actor must start from the same weights
             self._wrapper = peft.get_peft_model(model, settings, autocast_adapter_dtype=False).eval()
         settings.base_model_name_or_path = config.model.path
 

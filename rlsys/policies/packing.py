@@ -16,7 +16,7 @@ class StepTable:
     """All steps of one kind, one row each, in the order of trajectories and then of their segments."""
 
     owners: Tensor  # [steps], the trajectory
-    turns: Tensor  # [steps], the step's place in its trajectory, among steps of every kind
+    places: Tensor  # [steps], the step's place in its trajectory, among steps of every kind
     choices: Tensor  # [steps, factors]
     sampler_logprobs: Tensor  # [steps, factors]
 
@@ -57,8 +57,8 @@ class PackedBatch:
             every = np.sort(np.concatenate([steps.positions for steps in segment.steps.values()]))
             self._rows.append({kind: filled[kind] + np.arange(len(steps)) for kind, steps in segment.steps.items()})
             for kind, steps in segment.steps.items():
-                turns = taken[owner] + np.searchsorted(every, steps.positions)
-                columns[kind].append((np.full(len(steps), owner), turns, steps.choices, steps.logprobs))
+                places = taken[owner] + np.searchsorted(every, steps.positions)
+                columns[kind].append((np.full(len(steps), owner), places, steps.choices, steps.logprobs))
                 filled[kind] += len(steps)
             taken[owner] += len(every)
         self.tables = {kind: self._table(columns[kind], factors[kind]) for kind in factors}

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from rlsys.arrays import seeded
 from rlsys.config.world import WORLD, WorldConfig
 from rlsys.errors import InputError
 from rlsys.policies.head import Head
@@ -50,8 +50,7 @@ class WorldPolicy(Policy):
         if max(world.instruction_layers) >= len(layers):
             raise InputError(f"world.instruction_layers: the model has only the layers 0 to {len(layers) - 1}")
         hidden = self.model.get_output_embeddings().in_features
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # every actor must start from the same weights
+        with seeded(0):  # every actor must start from the same weights
             for index in world.instruction_layers:
                 module = CrossAttention(hidden, self._features, world.instruction_width, world.instruction_heads)
                 self.instruction[str(index)] = module.to(self.model.dtype)

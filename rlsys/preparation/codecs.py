@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from rlsys.arrays import local_device
+from rlsys.arrays import local_device, seeded
 from rlsys.errors import InputError, RunError
 from rlsys.files import new_folder
 from rlsys.reporting.terminal import Terminal
@@ -35,8 +35,7 @@ def train_codec(
 ) -> None:
     """Images are uint8 [count, height, width, 3]."""
     terminal, device = Terminal(), local_device()
-    with new_folder(destination) as folder, torch.random.fork_rng():
-        torch.manual_seed(seed)
+    with new_folder(destination) as folder, seeded(seed):
         try:
             codec = make().to(device)
         except ValueError as error:

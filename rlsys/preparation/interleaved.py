@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from rlsys.arrays import seeded
 from rlsys.config.interleaved import INTERLEAVED, InterleavedConfig
 from rlsys.errors import InputError
 from rlsys.files import new_folder
@@ -48,8 +49,7 @@ def model(base: str, codec: str, destination: Path, *, begin_token: str, end_tok
     given = InterleavedConfig(codec, begin_token=begin_token, end_token=end_token)
     steps, bits = BitCodec(given, source).shape
     settings = INTERLEAVED.complete(given, source, {"steps": steps, "bits": bits})
-    with new_folder(destination) as folder, tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng():
-        torch.manual_seed(seed)
+    with new_folder(destination) as folder, tempfile.TemporaryDirectory() as scratch, seeded(seed):
         tokenizer, backbone = Tokenizer(source), load_model(source, torch.float32)
         if (needed := tokenizer.add_special_tokens([begin_token, end_token])) > tokenizer.classes:
             backbone.resize_token_embeddings(needed)

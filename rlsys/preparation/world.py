@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import transformers
 
+from rlsys.arrays import seeded
 from rlsys.config.world import WORLD, WorldConfig
 from rlsys.episodes import TRAIN, Case, read_episode, read_manifest
 from rlsys.errors import InputError
@@ -53,8 +53,7 @@ def model(codec: Path, destination: Path, *, layers: int, width: int, heads: int
         eos_token_id=None,
     )
     transformers.utils.logging.disable_progress_bar()
-    with new_folder(destination) as folder, torch.random.fork_rng():
-        torch.manual_seed(seed)
+    with new_folder(destination) as folder, seeded(seed):
         world = WORLD.complete(
             WorldConfig(str(codec.absolute()), frame_codes=classes, context_codes=classes, action_bins=action_bins),
             folder,

@@ -9,9 +9,7 @@ from rlsys.runs.folder import RunFolder
 
 
 def report(run_dirs: Sequence[str], output: str | None) -> Path:
-    folders = [RunFolder(path) for path in run_dirs]
-    if wrong := [folder for folder in folders if folder.record() is None]:
-        raise InputError(f"{wrong[0].path} is not a run folder")
+    folders = [RunFolder.existing(path) for path in run_dirs]
     file = Path(output) if output else folders[0].report if len(folders) == 1 else Path("report.html")
     if file.suffix.lower() not in (".html", ".htm") or not file.parent.is_dir():
         raise InputError(f"--output: {file} must be an .html file, in a folder that exists")

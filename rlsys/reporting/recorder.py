@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rlsys.config import Config
-from rlsys.outcomes import EXAMPLES, Batch, ScoredGroup
+from rlsys.outcomes import EXAMPLES, Advantages, Batch, ScoredGroup
 from rlsys.reporting.page import write_report
 from rlsys.reporting.pictures import write_pictures
 from rlsys.reporting.rows import eval_sample_rows, example_row, sample_rows, search_rows
@@ -21,6 +21,7 @@ from rlsys.runs import logs
 from rlsys.runs.folder import RunFolder
 
 REPORT_SECONDS = 60.0
+_REPORT_STEPS = 10_000  # beyond these, the pause grows with the logs
 _WARN_AGAIN = 100  # steps
 
 
@@ -32,7 +33,7 @@ class Recorder:
         self._next_report = 0.0
         self._writer: subprocess.Popen[bytes] | None = None
 
-    def batch(self, step: int, batch: Batch, advantages: Mapping[tuple[int, int], float]) -> None:
+    def batch(self, step: int, batch: Batch, advantages: Advantages) -> None:
         self._log(logs.SAMPLES, sample_rows(batch, step, advantages))
         self._log(logs.SEARCHES, search_rows(batch, step))
         if self._run.shows_examples(step):
@@ -58,7 +59,7 @@ class Recorder:
             command = [sys.executable, "-m", "rlsys", "report", str(self._folder.path)]
             home = Path(__file__).parents[2]  # so that it runs this copy of rlsys
             self._writer = subprocess.Popen(command, cwd=home, stdout=subprocess.DEVNULL, start_new_session=True)
-            self._next_report = time.monotonic() + REPORT_SECONDS
+            self._next_report = time.monotonic() + REPORT_SECONDS * max(1, step / _REPORT_STEPS)
 
     def __enter__(self) -> Self:
         return self

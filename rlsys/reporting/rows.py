@@ -1,53 +1,10 @@
-"""The rows of the logs."""
+"""The rows of the logs of samples, examples and searches."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from statistics import fmean, pstdev
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rlsys.config.schema import EvalConfig
-from rlsys.outcomes import Batch, ScoredGroup
+from rlsys.outcomes import Advantages, Batch, ScoredGroup
 from rlsys.reporting.pictures import prompt_pictures, strip
-
-
-def batch_metrics(batch: Batch, step: int) -> dict[str, Any]:
-    groups = batch.groups
-    if not groups[0].scores:
-        return {}  # a supervised batch
-    rewards = [reward for group in groups for reward in group.rewards]
-    scored = [reward for reward in rewards if reward is not None]
-    return {
-        "reward/mean": _mean(rewards),
-        "reward/std": pstdev(scored) if scored else None,
-        **_by_reward("reward", groups),
-        "reward/unscored": len(rewards) - len(scored),
-        "reward/tied_groups": fmean(group.tied for group in groups),
-        **_lengths("rollout", groups),
-        "rollout/distinct": fmean(group.diagnostics["unique_trajectories"] for group in groups),
-        "rollout/collapsed_groups": fmean(group.diagnostics["unique_trajectories"] == 1 for group in groups),
-        "rollout/difference": fmean(group.diagnostics["mean_pairwise_token_difference_fraction"] for group in groups),
-        "rollout/replaced_groups": batch.replaced,
-        "policy/staleness": step - 1 - batch.version,
-    }
-
-
-def eval_metrics(groups: Sequence[ScoredGroup], prefix: str = "eval") -> dict[str, Any]:
-    reward = _mean(reward for group in groups for reward in group.rewards)
-    measures = {f"{prefix}/{name}": fmean(group.measures[name] for group in groups) for name in groups[0].measures}
-    return {f"{prefix}/reward": reward, **_by_reward(prefix, groups), **(measures or _lengths(prefix, groups))}
-
-
-def pass_metrics(groups: Sequence[ScoredGroup], config: EvalConfig) -> dict[str, float]:
-    """The chance that k of a group's completions, drawn without replacement, hold one that passes."""
-    failed = [sum(reward is None or reward < config.pass_reward for reward in group.rewards) for group in groups]
-    return {
-        f"eval/pass@{k}": fmean(1 - math.comb(count, k) / math.comb(config.group_size, k) for count in failed)
-        for k in config.pass_at
-    }
-
-
-def control_metrics(controls: Mapping[str, Sequence[ScoredGroup]]) -> dict[str, Any]:
-    return {key: value for name in controls for key, value in eval_metrics(controls[name], f"control/{name}").items()}
 
 
 def search_rows(batch: Batch, step: int) -> Iterator[dict[str, Any]]:
@@ -55,7 +12,7 @@ def search_rows(batch: Batch, step: int) -> Iterator[dict[str, Any]]:
     return ({"step": step, "prompt_id": group.prompt.id, **group.diagnostics} for group in searched)
 
 
-def sample_rows(batch: Batch, step: int, advantages: Mapping[tuple[int, int], float]) -> Iterator[dict[str, Any]]:
+def sample_rows(batch: Batch, step: int, advantages: Advantages) -> Iterator[dict[str, Any]]:
     for (slot, member), advantage in sorted(advantages.items()):
         yield _sample(step, batch.groups[slot], member) | {"advantage": advantage, "version": batch.version}
 
@@ -95,23 +52,3 @@ def _sample(step: int, group: ScoredGroup, member: int) -> dict[str, Any]:
         "reward": group.rewards[member],
         **{name: column[member] for name, column in group.extras.items()},
     }
-
-
-def _by_reward(prefix: str, groups: Sequence[ScoredGroup]) -> dict[str, float | None]:
-    columns: list[dict[str, Any]] = [{**group.scores, **group.logged} for group in groups]
-    names = dict.fromkeys(name for own in columns for name in own)
-    return {f"{prefix}/{name}": _mean(value for own in columns for value in own.get(name, ())) for name in names}
-
-
-def _lengths(prefix: str, groups: Sequence[ScoredGroup]) -> dict[str, float]:
-    completions = [completion for group in groups for completion in group.completions]
-    counts = [name for name in ("images", "unfinished_images", "turns", "timed_out") if name in groups[0].diagnostics]
-    return {f"{prefix}/{name}": fmean(group.diagnostics[name] for group in groups) for name in counts} | {
-        f"{prefix}/length": fmean(completion.length for completion in completions),
-        f"{prefix}/truncated": fmean(completion.truncated for completion in completions),
-    }
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    given = [value for value in values if value is not None]
-    return fmean(given) if given else None

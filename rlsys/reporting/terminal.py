@@ -18,9 +18,7 @@ _SAMPLES = 5
 
 
 class Terminal:
-    def __init__(self, *, searches: bool = False) -> None:
-        """With `searches`, it warns of groups that collapse."""
-        self._searches = searches
+    def __init__(self) -> None:
         self._console = Console(markup=False, highlight=False, emoji=False)
         self._progress: Progress | None = None
 
@@ -59,16 +57,8 @@ class Terminal:
             self.say(f"{start}{shown}  {row['time/step']:.1f} s")
         if row.get("skipped_updates"):
             self.say(f"{start}warning: the gradient was not finite, so the update was skipped")
-        if "reward/mean" in row:
-            if not row["policy/steps"] and row["reward/unscored"] + row["rollout/truncated"]:
-                self.say(f"{start}warning: no trajectory gave a gradient; all were unscored, left out or tied")
-            if row.get("rollout/unfinished_images", 0) > 0.5 and not brief:
-                self.say(f"{start}warning: most trajectories stop inside an image; raise rollout.max_new_tokens")
-            if self._searches and row["rollout/collapsed_groups"] > 0.5 and not brief:
-                self.say(
-                    f"{start}warning: in {row['rollout/collapsed_groups']:.0%} of the groups all candidates are equal, "
-                    "and teach nothing; raise rollout.diversity_penalty"
-                )
+        if "reward/mean" in row and not row["policy/steps"] and row["reward/unscored"] + row["rollout/truncated"]:
+            self.say(f"{start}warning: no trajectory gave a gradient; all were unscored, left out or tied")
         if held_out := _held_out(row):
             self.say(f"{start}held out: " + "  ".join(f"{name} {_number(value)}" for name, value in held_out.items()))
         if self._progress is not None:

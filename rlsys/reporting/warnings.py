@@ -16,6 +16,12 @@ _RULES = {
         0.5,
         "{:.0%} of the completions are cut off; raise rollout.max_new_tokens, or with turns the limits under env",
     ),
+    "rollout/unfinished_images": (0.5, "{:.0%} of the trajectories stop inside an image; raise rollout.max_new_tokens"),
+    "rollout/collapsed_groups": (
+        0.5,
+        "in {:.0%} of the groups all candidates are equal. Unless the task is solved, raise rollout.temperature, or "
+        "with grouped_beam rollout.diversity_penalty",
+    ),
     "policy/logprob_gap": (
         0.1,
         "sampler and learner disagree by {:.2g} in log-probability on the same weights, which biases the gradient; "

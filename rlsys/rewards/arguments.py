@@ -87,7 +87,7 @@ def _look_up(columns: Mapping[str, Any], name: str) -> Any:
     """A dot leads into an object."""
     outer, dot, inner = name.partition(".")
     if name in columns or not dot:
-        return columns.get(name, _ABSENT)
+        return columns.get(name, columns.get("_".join(name.lower().split()), _ABSENT))
     return _look_up(columns[outer], inner) if isinstance(columns.get(outer), dict) else _ABSENT
 
 

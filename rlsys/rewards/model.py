@@ -20,6 +20,7 @@ class RewardModel:
             raise InputError(f"{key}: {path} is not a model for sequence classification with one output")
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
         self._model: Any = None
+        self._positions = getattr(config, "max_position_embeddings", None)
 
     def __call__(self, prompts: Sequence[str | Messages], completions: Sequence[Any]) -> list[float]:
         """One sequence at a time, so that no score depends on padding."""
@@ -32,6 +33,11 @@ class RewardModel:
                 render = self._tokenizer.apply_chat_template
                 whole = render(whole, tokenize=False) if chat else "\n".join(message["content"] for message in whole)
             ids = self._tokenizer(whole, add_special_tokens=not chat, return_tensors="pt")["input_ids"]
+            if self._positions and ids.shape[1] > self._positions:
+                raise ValueError(
+                    f"prompt and completion have {ids.shape[1]} tokens, and {self._key} reads {self._positions}; "
+                    "lower rollout.max_new_tokens or data.max_prompt_tokens"
+                )
             with torch.inference_mode():
                 scores.append(float(self._model(input_ids=ids.to(self._model.device)).logits[0, 0]))
         return scores

@@ -1,8 +1,10 @@
 """Trying the rewards on real rows, with made-up completions, before any model is loaded."""
 
+import asyncio
 import signal
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -33,6 +35,9 @@ def made_up(config: Config, prompt: Prompt, background: np.ndarray | None) -> Of
 
 def try_rewards(config: Config, prompts: Sequence[Prompt], background: np.ndarray | None) -> dict[str, str]:
     """What each reward gave, in words. Raises InputError for one that fails."""
+    if asyncio._get_running_loop():  # as in a notebook, where an async reward could not start its own
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(try_rewards, config, prompts, background).result()
     said = {}
     for index, reward in enumerate(load_rewards(config)):
         if (own := config.rewards[index]).model or own.fn == "environment":
@@ -40,7 +45,7 @@ def try_rewards(config: Config, prompts: Sequence[Prompt], background: np.ndarra
         try:
             with _limited(own.timeout):
                 scores = [reward.score([made_up(config, prompt, background)])[0].values for prompt in prompts]
-        except RunError as error:
+        except (RunError, TimeoutError) as error:
             raise InputError(f"rewards[{index}]: with a made-up completion, {error}") from None
         shown = ("/".join("None" if value is None else f"{value:.3g}" for value in pair) for pair in scores)
         said[f"reward {own.name}"] = f"{', '.join(shown)} on the first rows, for the answer itself/a miss"

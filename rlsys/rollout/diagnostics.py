@@ -33,8 +33,10 @@ def differences(sequences: Sequence[np.ndarray], frames: int | None = None) -> d
     lengths = np.array([len(sequence) for sequence in sequences])
     tokens = np.full((len(lengths), lengths.max()), NO_TOKEN)
     tokens[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(sequences)
-    one, other = np.triu_indices(len(lengths), 1)
-    shares = (tokens[one] != tokens[other]).sum(1) / np.maximum(lengths[one], lengths[other])
+    # A row at a time: all pairs at once would take gigabytes for the groups of pass@k.
+    shares = np.concatenate(
+        [(own != tokens[at + 1 :]).sum(1) / lengths[at + 1 :].clip(min=lengths[at]) for at, own in enumerate(tokens)]
+    )
     differing = (tokens != tokens[0]).any(0)
     result = {
         "unique_trajectories": len({row.tobytes() for row in tokens}),

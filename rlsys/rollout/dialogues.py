@@ -1,16 +1,15 @@
-"""Episodes of several turns, on any engine. Generated ids are kept as they are, and observations are forced."""
+"""Dialogues of several turns, on any engine. Generated ids are kept as they are, and observations are forced."""
 
-import asyncio
 import copy
 import inspect
 import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from statistics import fmean
-from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -24,14 +23,16 @@ from rlsys.rollout.diagnostics import Proposal, diagnose
 from rlsys.rollout.engines import Engine
 from rlsys.tools import Toolbox, load_tools, template_arguments
 from rlsys.trajectory import TEXT, Messages, Prompt, Request, Steps, Trajectory
+from rlsys.waiting import OwnThread, awaited
 
 
 @dataclass
-class _Episode:
+class _Dialogue:
     request: Request
     member: int
     seconds: float  # that its environment has left
     environment: Any = None
+    thread: OwnThread = field(default_factory=OwnThread)
     added: list[int] = field(default_factory=list)  # all tokens after the prompt
     turns: list[Trajectory] = field(default_factory=list)
     messages: Messages = field(default_factory=list)
@@ -71,60 +72,63 @@ class Dialogues:
 
     def propose(self, requests: Sequence[Request], *, evaluation: bool) -> list[Proposal]:
         first, seconds = self._engine.propose(requests, evaluation=evaluation), self._config.env.timeout
-        groups = [[_Episode(own, n, seconds) for n in range(len(first[0].trajectories))] for own in requests]
+        groups = [[_Dialogue(own, n, seconds) for n in range(len(first[0].trajectories))] for own in requests]
         live, turns = [e for group in groups for e in group], [t for made in first for t in made.trajectories]
-        while live := self._answer(live, turns):
-            made = self._engine.propose([e.next_request() for e in live], evaluation=evaluation, alone=True)
-            turns = [proposal.trajectories[0] for proposal in made]
+        with ExitStack() as threads:
+            for dialogue in live:
+                threads.callback(dialogue.thread.close)
+            while live := self._answer(live, turns):
+                made = self._engine.propose([e.next_request() for e in live], evaluation=evaluation, alone=True)
+                turns = [proposal.trajectories[0] for proposal in made]
         return list(map(_proposal, groups))
 
-    def _answer(self, episodes: list[_Episode], turns: Sequence[Trajectory]) -> list[_Episode]:
+    def _answer(self, dialogues: list[_Dialogue], turns: Sequence[Trajectory]) -> list[_Dialogue]:
         """Returns those that go on. Their environments work side by side."""
-        for episode, turn in zip(episodes, turns, strict=True):
-            episode.turns.append(turn)
-            episode.added += turn.ids()
-            episode.messages.append({"role": "assistant", "content": turn.text})
-            episode.truncated = turn.truncated
+        for dialogue, turn in zip(dialogues, turns, strict=True):
+            dialogue.turns.append(turn)
+            dialogue.added += turn.ids()
+            dialogue.messages.append({"role": "assistant", "content": turn.text})
+            dialogue.truncated = turn.truncated
         began, going_on = time.monotonic(), []
-        for episode, answer in [(own, self._start_step(own)) for own in episodes if not own.truncated]:
+        for dialogue, answer in [(own, self._start_step(own)) for own in dialogues if not own.truncated]:
             try:
-                reply, seconds = answer.result(max(0, began + episode.seconds - time.monotonic()))
+                reply, seconds = answer.result(max(0, began + dialogue.seconds - time.monotonic()))
             except TimeoutError:
-                episode.seconds, episode.truncated = -1, True
+                dialogue.seconds, dialogue.truncated = -1, True
                 continue
-            episode.seconds -= seconds
-            episode.reward += float(reply.reward or 0)
+            dialogue.seconds -= seconds
+            dialogue.reward += float(reply.reward or 0)
             if reply.observation is not None:
-                episode.truncated = not self._observe(episode, reply.observation)
-                going_on += [] if episode.truncated else [episode]
+                dialogue.truncated = not self._observe(dialogue, reply.observation)
+                going_on += [] if dialogue.truncated else [dialogue]
         return going_on
 
-    def _observe(self, episode: _Episode, observation: str | Messages) -> bool:
+    def _observe(self, dialogue: _Dialogue, observation: str | Messages) -> bool:
         """Whether there is room for it, and for a whole turn after it."""
-        env, request, tokenizer = self._config.env, episode.request, self._tokenizer
+        env, request, tokenizer = self._config.env, dialogue.request, self._tokenizer
         messages = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
         try:
             chat = not isinstance(request.row["prompt"], str)
-            ids = tokenizer.between_turns(episode.added[-1], messages, self._template if chat else None)
+            ids = tokenizer.between_turns(dialogue.added[-1], messages, self._template if chat else None)
         except ValueError as error:
             raise RunError(f"the observation for prompt {request.prompt_id!r} cannot be written: {error}") from None
         room = min(env.max_tokens, (tokenizer.context_length or math.inf) - len(request.tokens))
-        if len(episode.turns) >= env.max_turns or len(episode.added + ids) + self._config.rollout.max_new_tokens > room:
+        needed = len(dialogue.added) + len(ids) + self._config.rollout.max_new_tokens
+        if len(dialogue.turns) >= env.max_turns or needed > room:
             return False
-        episode.added += ids
-        episode.messages += messages
+        dialogue.added += ids
+        dialogue.messages += messages
         return True
 
-    def _start_step(self, episode: _Episode) -> Future[tuple[Reply, float]]:
-        answer, who = Future[tuple[Reply, float]](), f"the environment, on prompt {episode.request.prompt_id!r},"
+    def _start_step(self, dialogue: _Dialogue) -> Future[tuple[Reply, float]]:
+        answer, who = Future[tuple[Reply, float]](), f"the environment, on prompt {dialogue.request.prompt_id!r},"
 
         def step() -> None:
             began = time.monotonic()
             try:
-                if episode.environment is None:
-                    episode.environment = self._environment(episode.request)
-                reply = episode.environment.step(episode.turns[-1].text)
-                reply = asyncio.run(reply) if inspect.iscoroutine(reply) else reply
+                if dialogue.environment is None:
+                    dialogue.environment = self._environment(dialogue.request)
+                reply = awaited(dialogue.environment.step(dialogue.turns[-1].text))
             except (Exception, SystemExit) as error:
                 answer.set_exception(RunError(f"{who} {what_it_raised(error)}"))
                 return
@@ -133,7 +137,7 @@ class Dialogues:
             else:
                 answer.set_exception(RunError(f"{who} must return an rlsys.Reply of text and a number: {reply!r:.200}"))
 
-        Thread(target=step, daemon=True).start()  # a daemon, since it may never return
+        dialogue.thread.start(step)
         return answer
 
     def _environment(self, request: Request) -> Any:
@@ -151,7 +155,7 @@ def _is_reply(reply: Any) -> bool:
     return math.isfinite(reply.reward or 0) and (seen is None or isinstance(seen, str) or chat)
 
 
-def _proposal(episodes: Sequence[_Episode]) -> Proposal:
-    made = tuple(episode.trajectory() for episode in episodes)
-    counts = {"turns": fmean(len(e.turns) for e in episodes), "timed_out": fmean(e.seconds < 0 for e in episodes)}
+def _proposal(dialogues: Sequence[_Dialogue]) -> Proposal:
+    made = tuple(dialogue.trajectory() for dialogue in dialogues)
+    counts = {"turns": fmean(len(e.turns) for e in dialogues), "timed_out": fmean(e.seconds < 0 for e in dialogues)}
     return Proposal(made, diagnose(made, None, frames=False) | counts)

@@ -11,6 +11,7 @@ from rlsys.policies.policy import Policy
 from rlsys.rollout.candidates import Candidates, Proposer
 from rlsys.rollout.decoders import branching_decoder
 from rlsys.rollout.diagnostics import Proposal, diagnose
+from rlsys.rollout.writing import Choosing
 from rlsys.trajectory import Request, Scene
 
 
@@ -20,16 +21,11 @@ class FrameWriter:
     recent: int
     budget: int
 
-    def limit(self, requests: Sequence[Request]) -> int:
-        scene = scenes_of(requests)[0]
-        return scene.horizon * len(scene.anchor)
-
-    def write(
-        self, requests: Sequence[Request], proposer: Proposer, logits: Callable[[Tensor], Tensor]
-    ) -> list[Proposal]:
+    def write(self, requests: Sequence[Request], choosing: Choosing) -> list[Proposal]:
         """The requests have one horizon, and one number of codes a frame."""
-        scenes, width = scenes_of(requests), proposer.width
-        rows = Candidates(proposer, len(scenes), self.limit(requests))
+        scenes, logits = scenes_of(requests), choosing.logits(self.policy)
+        proposer = choosing.proposer(requests, limit := scenes[0].horizon * len(scenes[0].anchor))
+        rows, width = Candidates(proposer, len(scenes), limit), proposer.width
         shape = (len(rows.live), scenes[0].horizon, -1)
         codes, logprobs = rows.tokens.reshape(shape), rows.logprobs.reshape(shape)  # views
         ancestry = self._predict(scenes, proposer, logits, rows, codes)

@@ -16,6 +16,7 @@ from rlsys.rollout.completions import Completions
 from rlsys.rollout.decoders import growing_decoder
 from rlsys.rollout.diagnostics import Proposal, differences
 from rlsys.rollout.sampling import draw
+from rlsys.rollout.writing import Choosing
 from rlsys.trajectory import TEXT, VISUAL, Request, Trajectory
 from rlsys.vision.image_codec import BitCodec
 
@@ -37,7 +38,8 @@ class InterleavedWriter:
     rule: ImageRule
     codec: BitCodec
 
-    def write(self, requests: Sequence[Request], width: int, temperature: float) -> list[Proposal]:
+    def write(self, requests: Sequence[Request], choosing: Choosing) -> list[Proposal]:
+        width, temperature = choosing.width, choosing.temperature
         policy, limit = self.policy, self.completions.config.max_new_tokens
         rows = [
             _Row(

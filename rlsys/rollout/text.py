@@ -12,6 +12,7 @@ from rlsys.rollout.decoders import Decoder, branching_decoder, growing_decoder
 from rlsys.rollout.diagnostics import Proposal, diagnose
 from rlsys.rollout.sampling import Sampler
 from rlsys.rollout.shared_decoder import SharedDecoder
+from rlsys.rollout.writing import Choosing
 from rlsys.trajectory import Request
 
 # Tokens that are sampled before the host looks at them. A row that has ended is decoded in vain until then.
@@ -24,18 +25,15 @@ class TextWriter:
     completions: Completions
     budget: int
 
-    def limit(self, requests: Sequence[Request]) -> int:
-        return self.completions.config.max_new_tokens
-
-    def write(
-        self, requests: Sequence[Request], proposer: Proposer, logits: Callable[[Tensor], Tensor]
-    ) -> list[Proposal]:
+    def write(self, requests: Sequence[Request], choosing: Choosing) -> list[Proposal]:
+        limit, logits = self.completions.config.max_new_tokens, choosing.logits(self.policy)
+        proposer = choosing.proposer(requests, limit)
         make = branching_decoder if proposer.branches else growing_decoder
         with self.policy.holding({picture.key: picture for request in requests for picture in request.pictures}):
             decoder = make(self.policy, [request.tokens for request in requests], proposer.width, self.budget)
             hidden = decoder.start()
             pictures = [[self.policy.portable(picture) for picture in request.pictures] for request in requests]
-        rows = Candidates(proposer, len(requests), self.limit(requests))
+        rows = Candidates(proposer, len(requests), limit)
         self._grow(rows, proposer, decoder, hidden, logits)
         returned, scores = proposer.results()
         proposals = []

@@ -22,7 +22,7 @@ class RolloutWorker:
         # Before the engine, since vLLM takes the memory that it finds free.
         self._codec = Codec(config.world, locate_model(config.model.path)) if config.is_world and pixels else None
         self.engine, self.description = start_engine(config, card or Card())
-        self._proposer = Dialogues(config, self.engine) if config.env.is_on else self.engine
+        self._source = Dialogues(config, self.engine) if config.env.is_on else self.engine
 
     def load(self, version: int, buckets: Iterable[Bucket]) -> None:
         self.engine.load(buckets)
@@ -30,7 +30,7 @@ class RolloutWorker:
 
     def generate(self, requests: Sequence[Request], *, evaluation: bool = False) -> list[Group]:
         name, groups = self._config.proposer(evaluation=evaluation), []
-        for request, made in zip(requests, self._proposer.propose(requests, evaluation=evaluation), strict=True):
+        for request, made in zip(requests, self._source.propose(requests, evaluation=evaluation), strict=True):
             parts = made.trajectories, made.diagnostics, name != "sample", self._pixels(request, made)
             groups.append(Group(request.prompt_id, self.version, name, *parts))
         return groups

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rlsys.errors import InputError
-from rlsys.files import atomic_folder, remove_folder, write_json
+from rlsys.files import Digests, atomic_folder, digest, remove_folder, write_json
 from rlsys.formats import CHECKPOINT_FORMAT, Damaged, read_versioned
 
 _MANIFEST = "checkpoint.json"
@@ -27,6 +27,7 @@ class Checkpoint:
     learner: dict[str, int] = field(default_factory=dict)
     versions: list[int] = field(default_factory=list)  # older weights that the schedule still needs
     log_sizes: dict[str, int] = field(default_factory=dict)  # bytes of each log at this step
+    files: Digests = field(default_factory=dict)  # from whoever wrote them
 
 
 class Checkpoints:
@@ -49,11 +50,11 @@ class Checkpoints:
         if manifest.pop("crc32", None) != _checksum(manifest):
             raise Damaged(f"run.dir: {path / _MANIFEST} is not as it was written")
         if path not in self._whole:
-            found = _describe(path)
+            found = _digests(path)
             if wrong := [name for name, written in manifest["files"].items() if found.get(name) != written]:
                 raise Damaged(f"run.dir: {path / wrong[0]} is missing, or not as it was written")
             self._whole.add(path)
-        return Checkpoint(path, manifest["step"], manifest["learner"], manifest["versions"], manifest["log_sizes"])
+        return Checkpoint(path, *(manifest[key] for key in ("step", "learner", "versions", "log_sizes", "files")))
 
     def newest_whole(self) -> tuple[Checkpoint | None, dict[int, str]]:
         """Also returns what is wrong with each newer one. Raises Damaged if there are some, and none is whole."""
@@ -82,7 +83,7 @@ class Checkpoints:
             checkpoint = Checkpoint(folder, step)
             yield checkpoint
             manifest = {key: value for key, value in vars(checkpoint).items() if key != "path"}
-            manifest = {"format_version": CHECKPOINT_FORMAT, **manifest, "files": _describe(folder)}
+            manifest = {"format_version": CHECKPOINT_FORMAT, **manifest}
             write_json(folder / _MANIFEST, manifest | {"crc32": _checksum(manifest)})
         self._whole.add(self._path(step))
         for old in self.steps()[:-keep]:
@@ -96,14 +97,7 @@ def _checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
-def _describe(folder: Path) -> dict[str, dict[str, int]]:
-    def describe(file: Path) -> dict[str, int]:
-        checksum = 0
-        with file.open("rb") as stream:
-            while block := stream.read(1 << 22):
-                checksum = zlib.crc32(block, checksum)
-            return {"bytes": stream.tell(), "crc32": checksum}
-
-    files = sorted(file for file in folder.iterdir() if file.is_file())
+def _digests(folder: Path) -> Digests:
+    files = [file for file in folder.iterdir() if file.is_file()]
     with ThreadPoolExecutor(8) as threads:
-        return dict(zip((file.name for file in files), threads.map(describe, files), strict=True))
+        return dict(zip((file.name for file in files), threads.map(digest, files), strict=True))

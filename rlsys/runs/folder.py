@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
@@ -33,6 +34,12 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.checkpoints = Checkpoints(self.path)
         self.logs = Logs(self.path)
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> Self:
+        if (folder := cls(Path(path))).record() is None:
+            raise InputError(f"{path} is not a run folder")
+        return folder
 
     def pictures(self, step: int, identity: Mapping[str, Any] | None = None) -> Path:
         """Those of an evaluation with other settings or another model than the run's get a folder of their own."""

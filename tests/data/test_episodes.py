@@ -175,3 +175,8 @@ def test_two_manifests_may_not_share_an_episode_under_other_names(configure_worl
 def test_what_does_not_fit_is_refused_with_its_key(configure_world, override, message):
     with pytest.raises(InputError, match=message):
         make_plan(configure_world(override))
+
+
+def test_keys_for_rows_of_prompts_are_refused(configure_world):
+    with pytest.raises(InputError, match=r"data.train_split: is for rows of prompts"):
+        make_plan(configure_world("data.train_split=other"))

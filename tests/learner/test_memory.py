@@ -9,7 +9,7 @@ from rlsys.learner.engine import Rendezvous
 from rlsys.learner.worker import LearnerWorker
 from rlsys.rollout.worker import RolloutWorker
 from tests import plain, tiny
-from tests.local import LocalJob, compare_with_plain, random_rewards
+from tests.local import LocalJob, compare_with_plain, random_rewards, train
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(1, "optimizer"), (2, "optimizer"), (3, "optimizer"), (3, "all")])
@@ -19,7 +19,7 @@ def test_offload_makes_the_plain_update_and_its_checkpoint_loads_anywhere(config
     for source, destination in (jobs, jobs[::-1]):
         groups = source.rollout.generate(tiny.requests(2))
         source.train(groups, random_rewards(groups, 0))
-        destination.learner.restore(tmp_path, source.learner.save(tmp_path, {}))
+        destination.learner.restore(tmp_path, source.learner.save(tmp_path, {})[0])
         plain.assert_same_state(destination.state(), source.state(), tolerance=0)
 
 
@@ -37,7 +37,7 @@ def test_a_resting_learner_holds_next_to_nothing(configure, model, tmp_path, sta
     config.model.precision, config.algorithm.reference.beta = precision, 0
     groups, before = RolloutWorker(config).generate(tiny.requests(2)), held()
     learner = LearnerWorker(config, Rendezvous(str(tmp_path / "store")))
-    learner.train(groups, random_rewards(groups, 0), None)
+    train(learner, config, groups, random_rewards(groups, 0))
     awake = sum(size for at, size in held().items() if at not in before)
     learner.rest()
     assert sum(size for at, size in held().items() if at not in before) < 0.02 * awake

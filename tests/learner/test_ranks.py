@@ -3,6 +3,7 @@
 import torch
 from torch.multiprocessing import spawn
 
+from rlsys.files import digest
 from rlsys.learner.engine import Rendezvous
 from tests import plain, tiny
 from tests.local import LocalJob, compare_with_plain, random_rewards
@@ -44,7 +45,9 @@ def two_ranks_restore_skip_and_save(rank, store, configs, checkpoint, counters, 
         # Only the second rank's share overflows.
         assert job.train(groups, [[0, 1, 0, 1], [0, 0, 0, 1e300]])[0]["skipped_updates"] == 1
         (checkpoint / str(number)).mkdir(exist_ok=True)
-        job.learner.save(checkpoint / str(number), {})
+        _, files = job.learner.save(checkpoint / str(number), {})
+        assert files and all(digest(checkpoint / str(number) / name) == files[name] for name in files)
+        assert len({name for own in job.learner.engine.gather(files) for name in own}) > len(files)
         assert job.train(groups, [[0, 1, 0, 1]] * 2)[0]["grad_norm"] > 0
 
 
@@ -52,7 +55,7 @@ def test_a_checkpoint_moves_between_ranks_and_stages_and_all_ranks_skip_together
     job = LocalJob(configure("algorithm.name=ppo"))
     groups = job.rollout.generate(tiny.requests(3))
     job.train(groups, random_rewards(groups, 0))
-    counters, expected = job.learner.save(tmp_path, {}), job.state()
+    counters, expected = job.learner.save(tmp_path, {})[0], job.state()
     configs = [
         configure("algorithm.name=ppo", f"cluster.learner.zero_stage={stage}", f"model.precision={precision}")
         for stage in range(4)

@@ -103,7 +103,7 @@ def test_bf16_keeps_small_updates_in_float32_master_weights(configure, stage):
     metrics, _ = job.train(groups, rewards := random_rewards(groups, 0))
     oracle.train(groups, rewards)
     after, expected = job.state(), oracle.state()
-    assert job.learner.weights(0)["model.model.embed_tokens.weight"].dtype == np.uint16
+    assert next(job.learner.weights())["model.model.embed_tokens.weight"].dtype == np.uint16
     assert metrics["policy/logprob_gap"] < 0.05
     for name in job.learner.engine.shapes:
         assert (after[name, "weights"] - before[name, "weights"]).abs().median() == pytest.approx(1e-6, rel=0.1)
@@ -136,7 +136,7 @@ def test_a_restored_learner_goes_on_bit_for_bit(configure, tmp_path, stage, prec
     groups = first.rollout.generate(tiny.requests(3))
     for seed in range(2):
         first.train(groups, random_rewards(groups, seed))
-    second.learner.restore(tmp_path, first.learner.save(tmp_path, {}))
+    second.learner.restore(tmp_path, first.learner.save(tmp_path, {})[0])
     assert first.train(groups, random_rewards(groups, 2)) == second.train(groups, random_rewards(groups, 2))
     expected = first.state()
     assert expected["value_head.weight", "weights"].any()

@@ -8,7 +8,9 @@ import torch
 
 from rlsys import InputError
 from rlsys.data.dataset import demonstration
+from rlsys.learner.shares import share_all
 from rlsys.learner.storage import export_model
+from rlsys.outcomes import completions_of
 from rlsys.plan import make_plan
 from rlsys.reference import ReferenceWorker
 from rlsys.rewards.worker import RewardWorker
@@ -109,5 +111,6 @@ def test_supervised_loss_is_the_cross_entropy_of_the_real_frames(configure_world
             prefix = plain_search.frame_prefix(prompt.scene, real[:at], 2)
             losses.append(-plain_search.next_logprobs(stock, prefix, worlds.CODES)[code])
     job, groups = LocalJob(plan.config), [demonstration(prompt, plan.config, 0) for prompt in plan.train]
-    assert job.learner.loss(groups) == pytest.approx(np.mean(losses), abs=1e-5)
+    (share,) = share_all(list(map(completions_of, groups)), 1)
+    assert job.learner.loss(share, dict(enumerate(groups))) == pytest.approx(np.mean(losses), abs=1e-5)
     assert job.train(groups, [[0.0]] * len(groups))[0]["loss/total"] == pytest.approx(np.mean(losses), abs=1e-5)

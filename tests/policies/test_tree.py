@@ -59,8 +59,8 @@ def test_packing_carries_bits_and_several_segments():
     packed = PackedBatch(trajectories, {TEXT: 1, VISUAL: 8}, 7, share=True, device=CPU)
 
     text, visual = packed.tables[TEXT], packed.tables[VISUAL]
-    assert text.owners.tolist() == [0, 0, 2, 2, 2, 2] and text.turns.tolist() == [0, 3, 0, 1, 2, 3]
-    assert visual.turns.tolist() == [1, 2] and visual.choices.shape == (2, 8)
+    assert text.owners.tolist() == [0, 0, 2, 2, 2, 2] and text.places.tolist() == [0, 3, 0, 1, 2, 3]
+    assert visual.places.tolist() == [1, 2] and visual.choices.shape == (2, 8)
     assert len(packed.micro_batches) == 2
     for kind, inputs in ((TEXT, [5, 7, 11, 9, 10, 9]), (VISUAL, [6, -1])):
         seen = {

@@ -1,9 +1,11 @@
+import asyncio
 import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import rlsys
 from rlsys import InputError, RunError
 from rlsys.config.schema import Config, RewardConfig
 from rlsys.rewards.arguments import Offer
@@ -115,3 +117,17 @@ def test_built_in_rewards():
 def test_the_total_is_unscored_only_where_no_reward_that_counts_scored():
     configs = [RewardConfig("a", 2.0), RewardConfig("b", 0.5), RewardConfig("logged", 0.0)]
     assert total_rewards(configs, [[1, None, None], [1, 4, None], [9, 9, 9]]) == [2.5, 2.0, None]
+
+
+def test_check_tries_an_async_reward_in_a_notebook_and_names_one_that_hangs(configure, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(
+        "import asyncio\nasync def f(prompts, wait): return await asyncio.sleep(wait, [0.25] * len(prompts))"
+    )
+
+    async def notebook():
+        rlsys.check(configure(f"rewards=[{{fn: '{tmp_path}/mine.py:f', args: {{wait: 0}}}}]"))
+
+    asyncio.run(notebook())
+    assert "0.25/0.25" in capsys.readouterr().out
+    with pytest.raises(rlsys.InputError, match=r"rewards\[0\]: .*no answer within"):
+        rlsys.check(configure(f"rewards=[{{fn: '{tmp_path}/mine.py:f', args: {{wait: 60}}, timeout: 0.2}}]"))

@@ -84,3 +84,14 @@ def test_the_tokens_between_turns_are_those_of_a_real_template():
     for turn in (tokenizer.closed([asked], three := tokenizer.encode("3", {}), {}), three):  # ended, or stopped
         joined = tokenizer.encode([asked], {}) + turn + tokenizer.between_turns(turn[-1], [told], {})
         assert joined == tokenizer.encode([asked, said, told], {})
+
+
+@pytest.mark.parametrize("kind", ["", "async "])
+def test_an_environment_keeps_its_thread_and_its_event_loop(configure, tmp_path, kind):
+    place = "asyncio.get_running_loop()" if kind else "threading.current_thread()"
+    (tmp_path / "mine.py").write_text(
+        "import asyncio, threading, rlsys\nclass Game:\n  def __init__(self): self.places = set()\n"
+        f"  {kind}def step(self, text): self.places.add({place}); return rlsys.Reply('a', len(self.places))"
+    )
+    group = play(configure(games.ONE_TOKEN, f"env={{fn: '{tmp_path}/mine.py:Game', max_turns: 3}}"))
+    assert [t.environment_reward for t in group.trajectories] == [3] * 4

@@ -8,6 +8,7 @@ import pytest
 
 from rlsys import InputError, load_config
 from rlsys.config.loading import load_saved
+from rlsys.files import digest
 from rlsys.plan import make_plan
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.identity import run_identity
@@ -25,6 +26,7 @@ def save(folder, step, keep=2):
     folder.logs.append(METRICS, [{"step": step, "grad_norm": float("nan")}])
     with folder.checkpoints.writing(step, keep) as checkpoint:
         (checkpoint.path / "weights").write_text("1234")
+        checkpoint.files = {"weights": digest(checkpoint.path / "weights")}
         checkpoint.log_sizes = folder.logs.flush()
 
 

@@ -142,12 +142,12 @@ def test_images(configure_seeing, tmp_path, architecture, override):
 def test_weights_that_lack_a_parameter_are_refused(configure_vllm, shards):
     job = LocalJob(configure_vllm(f"rollout.tensor_parallel={shards}"))
     with pytest.raises(RunError, match="lack 1 of"):
-        job.rollout.load(1, [dict(list(job.learner.weights(0).items())[1:])])
+        job.rollout.load(1, [dict(list(next(job.learner.weights()).items())[1:])])
 
 
 def test_a_parameter_that_vllm_did_not_get_is_noticed(configure_vllm):
     job = LocalJob(configure_vllm(architecture="qwen3"))
-    tensors = [(n.removeprefix("model."), torch.tensor(a)) for n, a in job.learner.weights(0).items()]
+    tensors = [(n.removeprefix("model."), torch.tensor(a)) for n, a in next(job.learner.weights()).items()]
     missed = job.rollout.engine.llm.collective_rpc("take_weights", args=(tensors[:-1],))
     assert missed == [["lm_head.weight"]]
 

@@ -2,10 +2,8 @@
 
 import re
 
-from rlsys.trajectory import Messages
 
-
-def answer_share(completions: list[Messages], answer: list[str]) -> list[float]:
+def answer_share(completions: list[list[dict[str, str]]], answer: list[str]) -> list[float]:
     """The share of the reply that is the answer. With a flat credit, wordy replies would tie, and stay wordy."""
     replies = (completion[-1]["content"].strip() for completion in completions)
     return [
