@@ -1,0 +1,67 @@
+"""What a release has promised: programs keep working, and what users have stored opens."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import rlsys
+from rlsys import formats
+from rlsys.cli import main
+from rlsys.cluster.connection import connect
+from tests.end_to_end import read_log
+from tests.released import store, surface
+
+STORED = sorted(file.parent for file in Path(__file__).parent.glob("*/following.json"))
+FILES = {"RUN": "run", "CHECKPOINT": "checkpoint", "WORLD": "world", "INTERLEAVED": "interleaved", "CODEC": "codec"}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with connect(None):
+        yield
+
+
+def test_nothing_public_has_gone_and_nothing_is_public_by_accident():
+    assert not surface.released() - surface.facts()
+    assert not surface.facts() - surface.released(), "if these are meant to last: python -m tests.released.surface"
+
+
+def test_every_version_of_every_format_is_stored_here():
+    versions = {name.removesuffix("_FORMAT"): n for name, n in vars(formats).items() if name.endswith("_FORMAT")}
+    del versions["CACHE"]  # which is made again
+    for name, newest in versions.items():
+        files = [file for folder in STORED for file in folder.rglob(f"{FILES[name]}.json")]
+        assert {json.loads(file.read_text())["format_version"] for file in files} == set(range(1, newest + 1))
+
+
+@pytest.mark.parametrize("kind", store.KINDS)
+@pytest.mark.parametrize("stored", STORED, ids=lambda folder: folder.name)
+def test_a_stored_run_is_reported_exported_evaluated_and_resumed(stored, kind, tmp_path, cluster):
+    store.move(folder := shutil.copytree(stored, tmp_path / "stored"), store.HOME, folder)
+    run, before = folder / kind, read_log(stored / kind)
+    assert main(["report", str(run)]) == 0
+
+    rlsys.export(run, tmp_path / "exported")
+    files = list((run / "model").rglob("*.safetensors"))
+    assert files
+    for file in files:
+        exported = load_file(tmp_path / "exported" / file.relative_to(run / "model"))
+        torch.testing.assert_close(exported, load_file(file), rtol=0, atol=0)
+
+    if kind != "lora":  # an adapter is no `model.path`
+        alone = [f"model.path={run}/model", f"run.dir={tmp_path}/none"]
+        measured = rlsys.evaluate(rlsys.load_config(run / "config.yaml", alone))
+        expected = {key: value for key, value in before[-1].items() if key.startswith("eval/")}
+        assert {key: measured[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+
+    # The second further step depends on the optimiser's state, and off policy on an older version of the weights.
+    rows = rlsys.train(rlsys.load_config(run / "config.yaml", ["run.steps=4"])).metrics
+    assert read_log(run)[:3] == before
+    for log in ("metrics", "samples", "eval_samples", "searches"):
+        assert all(old.keys() <= read_log(run, log)[-1].keys() for old in read_log(stored / kind, log)[-1:])
+    for row, expected in zip(rows[3:], json.loads((stored / "following.json").read_text())[kind], strict=True):
+        assert {key: row[key] for key in expected} == pytest.approx(expected, rel=2e-3)
