@@ -86,9 +86,13 @@ lint: .venv
 docs: .venv
 	$(BIN)/python docs/make_config_page.py
 
-bench: models
+bench: models .venv-vllm
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.world_search
+	$(BIN)/python -m benchmarks.engines
+	$(BIN)/python -m benchmarks.head
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.launch
 
 soak: .venv
 	$(BIN)/python -m benchmarks.soak

@@ -6,18 +6,13 @@ a sequence of its own.
 """
 
 import argparse
-import json
-import os
-import sys
-import tempfile
-import time
 from unittest.mock import patch
 
 import numpy as np
 import torch
 import transformers
 
-from benchmarks.step_time import ALLOCATOR
+from benchmarks.common import apart, timed
 from rlsys.config.schema import Config, ModelConfig, RolloutConfig
 from rlsys.config.world import WorldConfig
 from rlsys.objectives import score_logits
@@ -125,53 +120,57 @@ def our_scoring(policy, group, budget):
     return total
 
 
-def timed(function, *arguments):
-    start = time.perf_counter()
-    result = function(*arguments)
-    return result, time.perf_counter() - start
+def start(folder, layers, width):
+    write_model(folder, layers, width)
+    config = Config(
+        model=ModelConfig(str(folder), "world", "fp32"),
+        world=WorldConfig(frame_codes=CODES, context_codes=CODES, action_bins=BINS, recent=RECENT),
+        rollout=RolloutConfig(proposer="grouped_beam", group_size=GROUPS, beams=BEAMS, diversity_penalty=PENALTY),
+    )
+    return config, transformers.LlamaForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
 
 
-def compare(layers, width, **geometry):
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(folder, layers, width)
-        config = Config(
-            model=ModelConfig(folder, "world", "fp32"),
-            world=WorldConfig(frame_codes=CODES, context_codes=CODES, action_bins=BINS, recent=RECENT),
-            rollout=RolloutConfig(proposer="grouped_beam", group_size=GROUPS, beams=BEAMS, diversity_penalty=PENALTY),
-        )
-        worker, policy = RolloutWorker(config, pixels=False), load_policy(config)
-        stock = transformers.LlamaForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
+def compare_searches(scratch, layers, width, **geometry):
+    """rlsys searches before and after its peer, as a machine's speed drifts."""
+    config, stock = start(scratch, layers, width)
+    worker = RolloutWorker(config, pixels=False)
     # The allocator grows, and the kernels are chosen, on a short rehearsal.
     scene, short = make_scene(**geometry), make_scene(**geometry | {"frame": 2, "horizon": 1})
     our_search(worker, short), plain_search(stock, short)
-    (group, ours), search = timed(our_search, worker, scene)
+    (_, ours), before = timed(our_search, worker, scene)
     theirs, plain = timed(plain_search, stock, scene)
+    _, after = timed(our_search, worker, scene)
     differ = [at for at, (own, (other, _)) in enumerate(zip(ours, theirs, strict=True)) if own != other]
     assert not differ or theirs[differ[0]][1] < NEAR_TIE, f"the searches part at position {differ[0]}"
-    result = {"search": {"rlsys": search, "straightforward": plain, "ratio": plain / search}}
-    result["search"] |= {"positions": len(ours), "equal_until": [*differ, len(ours)][0]}
-    result["search"]["distinct"] = group.diagnostics["unique_trajectories"]
-    print(json.dumps(result), file=sys.stderr, flush=True)
+    return (
+        f"search: rlsys {before:.0f} and {after:.0f} s, straightforward {plain:.0f} s, ratio "
+        f"{2 * plain / (before + after):.2f}; the same choices at {[*differ, len(ours)][0]} of {len(ours)} positions"
+    )
 
+
+def compare_scoring(scratch, layers, width, **geometry):
+    config, stock = start(scratch, layers, width)
+    scene, policy = make_scene(**geometry), load_policy(config)
+    group, _ = our_search(RolloutWorker(config, pixels=False), scene)
     codes = torch.tensor([t.ids(VISUAL) for t in group.trajectories]).view(GROUPS, scene.horizon, -1)
     our_loss, scoring = timed(our_scoring, policy, group, config.model.micro_batch_tokens)
     their_loss, plain = timed(plain_scoring, stock, scene, codes)
     ours, theirs = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (policy, stock))
     error = float((ours - theirs).norm() / theirs.norm())
     assert abs(our_loss - their_loss) < 1e-4 and error < 1e-3, (our_loss, their_loss, error)
-    return result | {
-        "scoring": {"rlsys": scoring, "straightforward": plain, "ratio": plain / scoring, "gradient_error": error}
-    }
+    return (
+        f"scoring: rlsys {scoring:.0f} s, straightforward {plain:.0f} s, ratio {plain / scoring:.2f}; "
+        f"the gradients differ by {error:.1e} of their norm"
+    )
 
 
 def main():
-    wanted = ALLOCATOR | {"CUDA_VISIBLE_DEVICES": ""}
-    if not wanted.items() <= os.environ.items():
-        os.execve(sys.executable, sys.orig_argv, os.environ | wanted)
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scoring", action="store_true", help="score the videos, with backward, in place of searching")
     for name, default in PUBLISHED.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    print(json.dumps(compare(**vars(parser.parse_args())), indent=2))
+    arguments = vars(parser.parse_args())
+    print(apart(compare_scoring if arguments.pop("scoring") else compare_searches, **arguments))
 
 
 if __name__ == "__main__":
