@@ -2,5 +2,3 @@
 
 # It would hand each large tensor back to the kernel, and pay for its page faults again at every step.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
-# Huge pages: decoding streams through all the weights for each token.
-ALLOCATOR["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
