@@ -195,8 +195,8 @@ class LearnerActor(_Actor):
         yield from self._awake().weights()
         yield None
 
-    def save(self, folder: Path, versions: Mapping[int, Sequence[ray.ObjectRef]]) -> Any:
-        return self._awake().save(folder, {version: map(ray.get, refs) for version, refs in versions.items()})
+    def save(self, folder: Path, older: Sequence[tuple[int, int, ray.ObjectRef]]) -> Any:
+        return self._awake().save(folder, ((version, index, ray.get(ref)) for version, index, ref in older))
 
     def restore(self, folder: Path, counters: Mapping[str, int]) -> None:
         self._awake().restore(folder, counters)

@@ -8,7 +8,7 @@ from rlsys.cluster.actors import Published
 from rlsys.cluster.ranks import Ranks
 from rlsys.config import Config
 from rlsys.learner.algorithm import Algorithm
-from rlsys.learner.shares import Share, share_all, share_batch
+from rlsys.learner.shares import Share, owned, share_all, share_batch
 from rlsys.learner.storage import version_files
 from rlsys.outcomes import Advantages, Batch, ScoredGroup
 from rlsys.runs.checkpoints import Checkpoint
@@ -17,7 +17,7 @@ from rlsys.runs.checkpoints import Checkpoint
 class Learners:
     """Weights travel only as `Published`, from `publish` to the rollout actors; another transport replaces that.
 
-    Of n ranks, rank r publishes, writes and reads back the buckets r, r + n, r + 2n and so on.
+    Each rank publishes, writes and reads back only the buckets that it owns.
     """
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
@@ -58,8 +58,9 @@ class Learners:
         checkpoint.versions = [version for version in versions if version != self._version]
 
         def call(rank: int, actor: Any) -> Any:
-            older = {old: self._published[old].buckets[rank :: self._size] for old in checkpoint.versions}
-            return actor.save.remote(checkpoint.path, older)
+            older = [self._published[version] for version in checkpoint.versions]
+            own = [(v.version, at, v.buckets[at]) for v in older for at in owned(len(v.buckets), rank, self._size)]
+            return actor.save.remote(checkpoint.path, own)
 
         for counters, files in await self._ranks.run(call):
             checkpoint.learner = counters
@@ -70,7 +71,7 @@ class Learners:
         self._version = checkpoint.step
         for version in checkpoint.versions:
             files = version_files(checkpoint.path, version)
-            await self._collect(version, "stored_weights", len(files), lambda r, f=files: (f[r :: self._size],))
+            await self._collect(version, "stored_weights", len(files), lambda own, f=files: ([f[at] for at in own],))
 
     async def export(self, checkpoint: Checkpoint, destination: Path) -> None:
         await self._ranks.run(lambda rank, actor: actor.export.remote(checkpoint.path, None if rank else destination))
@@ -84,13 +85,14 @@ class Learners:
 
     async def _collect(self, version: int, method: str, count: int, arguments: Callable[..., tuple[Any, ...]]) -> None:
         """The buckets are return values, so the driver owns them, and they outlive their ranks."""
-        buckets: list[Any] = [None] * count
+        buckets: dict[int, Any] = {}
 
         def call(rank: int, actor: Any) -> Any:
-            own = len(range(rank, count, self._size))
-            returned = getattr(actor, method).options(num_returns=own + 1).remote(*arguments(rank))
-            *buckets[rank :: self._size], done = returned if own else [returned]
+            own = owned(count, rank, self._size)
+            returned = getattr(actor, method).options(num_returns=len(own) + 1).remote(*arguments(own))
+            *refs, done = returned if own else [returned]
+            buckets.update(zip(own, refs, strict=True))
             return done
 
         await self._ranks.run(call)
-        self._published[version] = Published(version, tuple(buckets))
+        self._published[version] = Published(version, tuple(buckets[index] for index in range(count)))

@@ -108,12 +108,12 @@ class ZeroEngine:
             dist.all_gather_object(values, value)
         return values
 
-    def compute_weights(self, names: Sequence[str], rank: int) -> dict[str, Tensor]:
-        """Whole parameters in the compute type, on `rank` alone. They may be views, which the next step changes."""
+    def compute_weights(self, names: Sequence[str], *, wanted: bool) -> dict[str, Tensor]:
+        """Whole parameters in the compute type, if `wanted`. They may be views, which the next step changes."""
         parameters = [self._parameters[name] for name in names]
         with deepspeed.zero.GatheredParameters(parameters, enabled=self._stage == 3):
-            wanted = zip(names, parameters, strict=True) if rank == self.rank else ()
-            return {name: p.detach().to("cpu", copy=self._stage == 3) for name, p in wanted}
+            named = zip(names, parameters, strict=True) if wanted else ()
+            return {name: p.detach().to("cpu", copy=self._stage == 3) for name, p in named}
 
     def read(self, name: str, state: str) -> Tensor:
         """One of a parameter's STATES, whole and in float32. It may be a view, and on any device."""

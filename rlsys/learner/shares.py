@@ -63,6 +63,12 @@ def share_all(completions: Completions, ranks: int) -> list[Share]:
     return [Share([own]) for own in _deal(examples, completions, ranks)]
 
 
+def owned(count: int, rank: int, ranks: int) -> range:
+    """Which of `count` buckets or files are a rank's. Even a few are spread over all the nodes."""
+    place, between = divmod(rank, max(1, ranks // max(1, count)))
+    return range(0) if between else range(place, count, ranks)
+
+
 def _deal(examples: Sequence[Example], completions: Completions, ranks: int) -> list[list[Example]]:
     """Runs of examples with about equal work. Runs, so that few prompts are computed on two ranks."""
     sizes, made = Counter(e.slot for e in examples), [completions[e.slot][e.member] for e in examples]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from itertools import count, product
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -16,7 +16,7 @@ from rlsys.learner.algorithm import Algorithm
 from rlsys.learner.engine import STATES, Rendezvous, ZeroEngine, join_ranks
 from rlsys.learner.learning_rate import learning_rate
 from rlsys.learner.module import LearnerModule
-from rlsys.learner.shares import Example, Share
+from rlsys.learner.shares import Example, Share, owned
 from rlsys.learner.storage import POLICY, PartWriter, part_files, read_part
 from rlsys.learner.update import Update
 from rlsys.model_files import locate_model, parameter_counts
@@ -93,24 +93,24 @@ class LearnerWorker:
 
     def weights(self) -> Iterator[Bucket]:
         """Its own of `buckets`. The ranks take them in turn, so no one node holds or sends a whole version."""
+        own = owned(len(self.buckets), self.engine.rank, self.engine.ranks)
         for index, names in enumerate(self.buckets):
-            if tensors := self.engine.compute_weights(names, index % self.engine.ranks):
+            if tensors := self.engine.compute_weights(names, wanted=index in own):
                 yield {name.removeprefix(POLICY): to_array(tensor) for name, tensor in tensors.items()}
 
-    def save(self, folder: Path, versions: Mapping[int, Iterable[Bucket]]) -> tuple[dict[str, int], Digests]:
-        """Writes its own files of a checkpoint; of older `versions`, it is given its own buckets.
+    def save(self, folder: Path, older: Iterable[tuple[int, int, Bucket]]) -> tuple[dict[str, int], Digests]:
+        """Writes its own files of a checkpoint; of `older` weights, it is given (version, index, bucket).
 
         Returns what `restore` also needs, and what it wrote.
         """
-        rank, ranks = self.engine.rank, self.engine.ranks
+        own = owned(len(STATES) * len(self._parts), self.engine.rank, self.engine.ranks)
         with PartWriter(folder) as writer:
             for turn, (state, (index, names)) in enumerate(product(STATES, enumerate(self._parts))):
                 tensors = {name: self.engine.read(name, state) for name in names}
-                if turn % ranks == rank:
+                if turn in own:
                     writer.write(state, index, tensors)
-            for version, buckets in versions.items():
-                for index, bucket in zip(count(rank, ranks), buckets):
-                    writer.write_bucket(version, index, bucket)
+            for bucket in older:
+                writer.write_bucket(*bucket)
         return asdict(self._counters), writer.digests
 
     def restore(self, folder: Path, counters: Mapping[str, int]) -> None:

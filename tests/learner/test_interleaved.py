@@ -187,7 +187,7 @@ def test_a_users_layers_on_a_plain_model_are_trained_and_exported(configure_draw
     metrics = job.train(groups, random_rewards(groups, 0))[0]
     assert metrics["visual/divergence"] < 1e-6 and metrics["policy/logprob_gap"] < 1e-4
     job.sync()
-    job.learner.save(tmp_path, {})
+    job.learner.save(tmp_path, ())
     export_model(plan.config, tmp_path, tmp_path / "model")
     again = RolloutWorker(make_plan(configure_drawing(f"model.path={tmp_path}/model", own)).config)
     torch.testing.assert_close(again.engine.policy.state_dict(), job.rollout.engine.policy.state_dict())

@@ -57,7 +57,7 @@ def test_a_hundred_syncs_in_bf16_leave_the_base_weights_as_they_were(configure):
 def test_only_adapters_are_stored_and_both_exports_give_the_trained_model(configure, tmp_path):
     job = LocalJob(config := configure("lora={rank: 2, targets: [q_proj, up_proj]}"))
     step(job, 0)
-    counters, _ = job.learner.save(tmp_path, {})
+    counters, _ = job.learner.save(tmp_path, ())
     stored = {name: t for file in part_files(tmp_path, "weights") for name, t in load_file(file).items()}
     assert len(stored) == len(next(job.learner.weights())) == 8 and all(".lora_" in name for name in stored)
     assert make_plan(config).published == sum(tensor.numel() for tensor in stored.values())

@@ -19,7 +19,7 @@ def test_offload_makes_the_plain_update_and_its_checkpoint_loads_anywhere(config
     for source, destination in (jobs, jobs[::-1]):
         groups = source.rollout.generate(tiny.requests(2))
         source.train(groups, random_rewards(groups, 0))
-        destination.learner.restore(tmp_path, source.learner.save(tmp_path, {})[0])
+        destination.learner.restore(tmp_path, source.learner.save(tmp_path, ())[0])
         plain.assert_same_state(destination.state(), source.state(), tolerance=0)
 
 

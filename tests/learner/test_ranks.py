@@ -1,10 +1,13 @@
 """Two DeepSpeed ranks over gloo. They start once for each test, and go through all its cases."""
 
+import itertools
+
 import torch
 from torch.multiprocessing import spawn
 
 from rlsys.files import digest
 from rlsys.learner.engine import Rendezvous
+from rlsys.learner.shares import owned
 from tests import plain, tiny
 from tests.local import LocalJob, compare_with_plain, random_rewards
 
@@ -45,7 +48,7 @@ def two_ranks_restore_skip_and_save(rank, store, configs, checkpoint, counters, 
         # Only the second rank's share overflows.
         assert job.train(groups, [[0, 1, 0, 1], [0, 0, 0, 1e300]])[0]["skipped_updates"] == 1
         (checkpoint / str(number)).mkdir(exist_ok=True)
-        _, files = job.learner.save(checkpoint / str(number), {})
+        _, files = job.learner.save(checkpoint / str(number), ())
         assert files and all(digest(checkpoint / str(number) / name) == files[name] for name in files)
         assert len({name for own in job.learner.engine.gather(files) for name in own}) > len(files)
         assert job.train(groups, [[0, 1, 0, 1]] * 2)[0]["grad_norm"] > 0
@@ -55,7 +58,7 @@ def test_a_checkpoint_moves_between_ranks_and_stages_and_all_ranks_skip_together
     job = LocalJob(configure("algorithm.name=ppo"))
     groups = job.rollout.generate(tiny.requests(3))
     job.train(groups, random_rewards(groups, 0))
-    counters, expected = job.learner.save(tmp_path, {})[0], job.state()
+    counters, expected = job.learner.save(tmp_path, ())[0], job.state()
     configs = [
         configure("algorithm.name=ppo", f"cluster.learner.zero_stage={stage}", f"model.precision={precision}")
         for stage in range(4)
@@ -65,3 +68,9 @@ def test_a_checkpoint_moves_between_ranks_and_stages_and_all_ranks_skip_together
     for number in range(len(configs)):
         job.learner.restore(tmp_path / str(number), counters)
         plain.assert_same_state(job.state(), expected, tolerance=0)
+
+
+def test_every_bucket_has_one_owner_and_a_few_reach_all_nodes():
+    for count, ranks in itertools.product((1, 2, 7, 63, 400), (1, 2, 3, 24, 192)):
+        assert sorted(index for rank in range(ranks) for index in owned(count, rank, ranks)) == list(range(count))
+    assert {rank // 8 for rank in range(192) if owned(63, rank, 192)} == set(range(24))

@@ -136,7 +136,7 @@ def test_a_restored_learner_goes_on_bit_for_bit(configure, tmp_path, stage, prec
     groups = first.rollout.generate(tiny.requests(3))
     for seed in range(2):
         first.train(groups, random_rewards(groups, seed))
-    second.learner.restore(tmp_path, first.learner.save(tmp_path, {})[0])
+    second.learner.restore(tmp_path, first.learner.save(tmp_path, ())[0])
     assert first.train(groups, random_rewards(groups, 2)) == second.train(groups, random_rewards(groups, 2))
     expected = first.state()
     assert expected["value_head.weight", "weights"].any()
@@ -172,7 +172,7 @@ def test_an_export_loads_with_the_trained_weights(configure, model, tmp_path, ar
     job = LocalJob(configure(f"model.path={source}", "algorithm.name=ppo"))
     groups = job.rollout.generate(tiny.requests(3))
     job.train(groups, random_rewards(groups, 0))
-    job.learner.save(tmp_path, {})
+    job.learner.save(tmp_path, ())
     export_model(job.config, tmp_path, tmp_path / "out")
     trained = job.state()
     for name, weight in plain.load(tmp_path / "out").named_parameters():

@@ -131,7 +131,7 @@ def test_the_image_token_is_never_proposed_and_does_no_harm_as_an_input(configur
 
 def test_an_export_with_a_frozen_tower_is_the_whole_model(configure_seeing, tmp_path):
     job, _ = compare_with_whole_model(config := configure_seeing("qwen2_vl"), rows=slice(1))
-    job.learner.save(tmp_path, {})
+    job.learner.save(tmp_path, ())
     export_model(job.config, tmp_path, tmp_path / "model")
     before, after = (
         dict(seeing.load(folder)[0].named_parameters()) for folder in (config.model.path, tmp_path / "model")
@@ -142,7 +142,7 @@ def test_an_export_with_a_frozen_tower_is_the_whole_model(configure_seeing, tmp_
 
 def test_an_export_keeps_the_runs_image_settings(configure_seeing, tmp_path):
     plan = make_plan(configure_seeing("idefics3", "model.image_processor={do_image_splitting: false}"))
-    LocalJob(plan.config).learner.save(tmp_path, {})
+    LocalJob(plan.config).learner.save(tmp_path, ())
     export_model(plan.config, tmp_path, tmp_path / "model")
     exported, usual = (
         make_plan(configure_seeing("idefics3", *given)) for given in ([f"model.path={tmp_path}/model"], [])

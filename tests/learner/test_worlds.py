@@ -70,7 +70,7 @@ def test_new_cross_attention_changes_nothing_then_learns_and_is_exported(configu
     groups = job.rollout.generate(requests_for(plan.train[:3]))
     job.train(groups, random_rewards(groups, 0))
     job.sync()
-    job.learner.save(tmp_path, {})
+    job.learner.save(tmp_path, ())
     export_model(plan.config, tmp_path, tmp_path / "model")
     assert job.rollout.engine.policy.instruction["0"].output.weight.any()
 
