@@ -18,12 +18,12 @@ SAMPLES, NEW_TOKENS = 8, 32
 WORKLOADS = {"S": {"prompts": 4, "tokens": 64}, "L": {"prompts": 2, "tokens": 384}}
 
 
-def apart(function, *, python=sys.executable, **arguments):
-    """Calls `function(scratch folder, **arguments)` in a new process, with the allocator of rlsys's workers."""
+def apart(function, *, python=sys.executable, allocator=ALLOCATOR, **arguments):
+    """Calls `function(scratch folder, **arguments)` in a new process, with glibc set as for a worker."""
     module = sys.modules[function.__module__].__spec__.name
     with tempfile.TemporaryDirectory() as scratch:
         command = [python, "-m", __name__, module, function.__name__, scratch, json.dumps(arguments)]
-        env = os.environ | ALLOCATOR | {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+        env = os.environ | allocator | {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
         done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         if done.returncode:
             sys.exit(f"{done.stdout}\n{function.__name__} ended with status {done.returncode}")
