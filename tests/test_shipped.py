@@ -1,6 +1,7 @@
 """The recipe and the generated files that ship with the project."""
 
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -71,3 +72,15 @@ def test_sampler_and_reference_agree_with_the_real_quickstart_model():
             expected = plain.forward(stock, trajectory)[1].detach()
             np.testing.assert_allclose(trajectory.segments[0].steps["text"].logprobs[:, 0], expected, atol=1e-3)
             np.testing.assert_allclose(reference["text"][:, 0], expected, atol=1e-3)
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    root = Path(__file__).parents[1]
+    for page in [root / "README.md", *root.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+                assert anchor in anchors, page.name
