@@ -56,9 +56,9 @@ class Learners:
 
     async def save(self, checkpoint: Checkpoint, versions: list[int]) -> None:
         checkpoint.versions = [version for version in versions if version != self._version]
+        older = [self._published[version] for version in checkpoint.versions]
 
         def call(rank: int, actor: Any) -> Any:
-            older = [self._published[version] for version in checkpoint.versions]
             own = [(v.version, at, v.buckets[at]) for v in older for at in owned(len(v.buckets), rank, self._size)]
             return actor.save.remote(checkpoint.path, own)
 

@@ -49,10 +49,7 @@ class LearnerWorker:
         shapes, size = self.engine.shapes, self.engine.dtype.itemsize
         self.buckets = plan_buckets({name: s.numel() * size for name, s in shapes.items() if name.startswith(POLICY)})
         self._parts = plan_buckets({name: shape.numel() * 4 for name, shape in shapes.items()})
-        stock = config.model.kind in ("auto", "text", "vision_language")  # other kinds add weights of their own
-        stored_in_bf16 = stock and parameter_counts(locate_model(config.model.path)).keys() == {"BF16"}
-        rounded = self.engine.dtype != torch.float32 and not stored_in_bf16
-        if rounded and not config.lora.rank:
+        if self.engine.dtype != torch.float32 and not config.lora.rank and not _stored_in_bf16(config):
             # The master weights must start from the stored ones, not from their rounding to bf16.
             for name, weight in read_policy(config, torch.float32).named_parameters():
                 self.engine.write(POLICY + name, "weights", weight)
@@ -159,6 +156,11 @@ class LearnerWorker:
         if self.engine.step(lr=0.0) is None:
             raise InputError("model.path: the model's activations are not finite; its weights may be damaged")
         self.engine.set_update_count(self._counters.updates)
+
+
+def _stored_in_bf16(config: Config) -> bool:
+    stock = config.model.kind in ("auto", "text", "vision_language")  # other kinds add weights of their own
+    return stock and parameter_counts(locate_model(config.model.path)).keys() == {"BF16"}
 
 
 def _metrics(summaries: list[dict[str, float]], norms: list[float | None], mini_batches: int) -> dict[str, float]:
