@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rlsys.cluster.calls import run_to_end
-from rlsys.cluster.connection import cluster_nodes, connect, is_embedded, this_machine
+from rlsys.cluster.connection import cluster_nodes, connect, this_machine
+from rlsys.cluster.embedded import is_embedded
 from rlsys.cluster.evaluation import Evaluator
 from rlsys.cluster.placement import Node, Placement, check_store, place, store_bytes
 from rlsys.cluster.workers import Workers

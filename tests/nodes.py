@@ -11,7 +11,8 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
-from rlsys.cluster.head import ENVIRONMENT, contained
+from rlsys.cluster.embedded import ENVIRONMENT
+from rlsys.cluster.head import contained
 
 AUTH = {"RAY_AUTH_MODE": "token"}
 

@@ -23,7 +23,7 @@ def job(configure, tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_ray(monkeypatch):
-    monkeypatch.setattr("rlsys.cluster.connection._embedded", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr("rlsys.cluster.embedded.Embedded.start", lambda *_: pytest.fail("Ray was started"))
     assert not ray.is_initialized()
 
 

@@ -1,13 +1,10 @@
 """Joining a Ray cluster, or starting an embedded one that stays on loopback."""
 
-import json
 import logging
 import math
 import os
 import socket
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -19,10 +16,9 @@ from ray._private import ray_constants
 from ray._private.utils import get_num_cpus
 from ray._private.worker import global_worker
 
-from rlsys.cluster.forking import fork_server
-from rlsys.cluster.head import ENVIRONMENT
+from rlsys.cluster.embedded import is_embedded, standing_by
 from rlsys.cluster.placement import Node
-from rlsys.errors import InputError, RunError
+from rlsys.errors import InputError
 
 # The share of the free memory that Ray gives the object store by default, and the most that we give it.
 _STORE_SHARE, _MOST_STORE_SHARE = 0.3, 0.5
@@ -39,11 +35,6 @@ class Connection:
 
 
 _open: list[Connection] = []
-
-
-def is_embedded(address: str | None) -> bool:
-    """Ray's job service names its cluster in RAY_ADDRESS."""
-    return (address or os.environ.get("RAY_ADDRESS") or "local") == "local" and not ray.is_initialized()
 
 
 def this_machine() -> Node:
@@ -76,13 +67,13 @@ def connect(address: str | None, store_bytes: int = 0) -> Iterator[Connection]:
         # Under `uv run`, Ray would upload the current folder and restart every worker through uv.
         stack.enter_context(_ray_constant("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         if is_embedded(address):
-            python = stack.enter_context(fork_server())
-            address, dashboard = stack.enter_context(_embedded(store_bytes))
+            embedded = stack.enter_context(standing_by())
+            address, dashboard = embedded.start(_resources(store_bytes))
             stack.enter_context(_ray_constant("ENABLE_RAY_CLUSTER", False))
             _join(address)
             loopback = "lo" if sys.platform == "linux" else "lo0"
             env = {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-            _open.append(Connection(dashboard, False, env, python))
+            _open.append(Connection(dashboard, False, env, embedded.forking_python))
         else:
             _open.append(Connection(_join(address or os.environ["RAY_ADDRESS"]), _has_autoscaler()))
         stack.callback(_open.pop)
@@ -104,29 +95,11 @@ def _join(address: str) -> str | None:
         raise InputError(f"cluster.address: cannot join the Ray cluster at {address}: {error}") from None
 
 
-@contextmanager
-def _embedded(store_bytes: int) -> Iterator[tuple[str, str | None]]:
-    env, machine = os.environ | ENVIRONMENT, this_machine()
+def _resources(store_bytes: int) -> dict[str, int | None]:
+    machine = this_machine()
     wanted = int(min(_STORE_HEADROOM * store_bytes, machine.store_bytes))
     by_default = _STORE_SHARE * psutil.virtual_memory().available
-    options = {"num_cpus": int(machine.cpus), "object_store_memory": wanted if wanted > by_default else None}
-    reading, writing = os.pipe()
-    settings = json.dumps({"pipe": writing, "options": options})
-    with tempfile.TemporaryFile("w+") as log, os.fdopen(reading) as pipe:
-        command = [sys.executable, "-P", "-m", "rlsys.cluster.head", settings]
-        # A new session, so that a signal for the driver's group leaves Ray alive to write the checkpoint.
-        head = subprocess.Popen(
-            command, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=[writing], start_new_session=True
-        )
-        os.close(writing)
-        try:
-            if not (answer := pipe.readline()):
-                log.seek(0)
-                raise RunError(f"the embedded Ray did not start:\n{log.read()[-2000:]}")
-            addresses = json.loads(answer)
-            yield addresses["address"], addresses["dashboard"]
-        finally:
-            head.communicate()
+    return {"num_cpus": int(machine.cpus), "object_store_memory": wanted if wanted > by_default else None}
 
 
 @contextmanager

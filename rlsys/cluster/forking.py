@@ -1,4 +1,4 @@
-"""A fork server, so that the CPU workers of an embedded Ray import torch and transformers once between them.
+"""A fork server, so that the CPU workers of an embedded Ray import Ray, torch and transformers once between them.
 
 Ray starts a worker as `forking.py ask FOLDER COMMAND...` in place of `python COMMAND...`. That process hands its
 command, environment and streams to the server, whose child becomes the worker. Each of the two ends with the other.
@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from itertools import dropwhile
@@ -28,19 +28,17 @@ from rlsys.allocator import ALLOCATOR
 from rlsys.extras import importing
 
 _STREAMS = [0, 1, 2]
-_MODULES = ("rlsys.rollout.worker", "rlsys.reference", "rlsys.learner.worker")
+_MODULES = ("rlsys.cluster.actors", "rlsys.rollout.worker", "rlsys.reference", "rlsys.learner.worker")
 # A process with threads cannot fork safely.
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _ENVIRONMENT |= ALLOCATOR | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
-_running: list[str] = []
-
 
 @contextmanager
-def fork_server() -> Iterator[str | None]:
-    """Starts one, unless one is running. Yields what a worker runs in place of Python, or None off Linux."""
-    if _running or sys.platform != "linux":
-        yield next(iter(_running), None)
+def fork_server(environment: Mapping[str, str]) -> Iterator[str | None]:
+    """Yields what a worker runs in place of Python, or None off Linux."""
+    if sys.platform != "linux":
+        yield None
         return
     command = [sys.executable, "-P", __file__]
     with tempfile.TemporaryDirectory(prefix="rlsys-fork-") as folder:
@@ -48,14 +46,12 @@ def fork_server() -> Iterator[str | None]:
         with socket.socket(socket.AF_UNIX) as listener, _address(folder) as address:
             listener.bind(address)
             listener.listen(256)
-            options: dict[str, Any] = {"env": os.environ | _ENVIRONMENT, "pass_fds": [listener.fileno()]}
+            options: dict[str, Any] = {"env": {**environment, **_ENVIRONMENT}, "pass_fds": [listener.fileno()]}
             serve = [*command, "serve", folder, str(listener.fileno())]
             server = subprocess.Popen(serve, stdin=subprocess.PIPE, start_new_session=True, **options)
-        _running.append(shlex.join([*command, "ask", folder]))
         try:
-            yield _running[0]
+            yield shlex.join([*command, "ask", folder])
         finally:
-            _running.pop()
             server.terminate()  # heeded only during its imports
             server.communicate()
 

@@ -1,7 +1,7 @@
-"""The process that holds an embedded Ray: `python -m rlsys.cluster.head SETTINGS`.
+"""The process that holds an embedded Ray: `python -m rlsys.cluster.head PIPE`.
 
-It writes the cluster's addresses to a pipe, and takes Ray down when its standard input closes. That happens however
-the driver ends, `kill -9` included.
+It waits for a line of options on its standard input, writes the cluster's addresses to the pipe, and takes Ray down
+when that input closes. That happens however the driver ends, `kill -9` included.
 """
 
 import json
@@ -21,18 +21,10 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 
 from rlsys.cluster.descendants import ending_descendants
 
-ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps every listener on loopback
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_enable_worker_prestart": "0",  # our actors have an environment of their own, so these would go unused
-    "RAY_prestart_worker_first_driver": "0",
-    "RAY_worker_maximum_startup_concurrency": "64",  # by default, only as many as there are cores start at once
-}
-
 
 def main() -> None:
-    settings = json.loads(sys.argv[1])
+    if not (options := sys.stdin.readline()):
+        os._exit(0)
     with contained():
         context: Any = ray.init(
             address="local",
@@ -40,18 +32,17 @@ def main() -> None:
             dashboard_host="127.0.0.1",
             logging_level=logging.ERROR,
             log_to_driver=False,
-            **settings["options"],
+            **json.loads(options),
         )
-        with os.fdopen(settings["pipe"], "w") as pipe:
-            addresses = {"address": context.address_info["gcs_address"], "dashboard": context.dashboard_url}
-            print(json.dumps(addresses), file=pipe)
+        with os.fdopen(int(sys.argv[1]), "w") as pipe:
+            print(json.dumps([context.address_info["gcs_address"], context.dashboard_url]), file=pipe)
         sys.stdin.read()
     os._exit(0)
 
 
 @contextmanager
 def contained() -> Iterator[None]:
-    """For starting Ray's processes, in a process that has ENVIRONMENT. None of them outlives it."""
+    """For starting Ray's processes, in a process that has `embedded.ENVIRONMENT`. None of them outlives it."""
     home = _move_home()
     try:
         with ending_descendants():  # Ray's orderly shutdown takes seconds

@@ -31,7 +31,7 @@ def test_a_worker_starts_warm_in_its_own_surroundings_and_ends_with_its_stand_in
         assert os.getpgid(int(pid)) == int(pid)
         return stand_in, int(pid)
 
-    with fork_server() as python:
+    with fork_server(os.environ) as python:
         (first, pid), (second, other), (third, _) = (start(python, threads) for threads in (1, 2, 3))
         first.kill()
         until(lambda: not psutil.pid_exists(pid), 60)
