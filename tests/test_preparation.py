@@ -10,6 +10,7 @@ import rlsys
 from rlsys.cli import main
 from rlsys.episodes import read_episode, read_manifest
 from rlsys.examples import digits
+from rlsys.examples.digits.data import prepare as prepare_digits
 from rlsys.plan import make_plan
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.vision.fsq import FSQCodec
@@ -70,7 +71,7 @@ def test_a_codec_learns_and_a_new_model_needs_no_other_setting(tmp_path, episode
 
 
 def test_the_digits_example_prepares_a_model_that_draws_with_a_trained_codec(tmp_path):
-    digits.prepare(data := tmp_path / "digits")
+    prepare_digits(data := tmp_path / "digits")
     options = ["--size", "8", "--patch", "4", "--bits", "8", "--updates", "200"]
     assert main(["interleaved", "codec", str(data / "images"), str(tmp_path / "codec"), *options]) == 0
     assert main(["interleaved", "model", str(data / "base"), str(tmp_path / "codec"), str(tmp_path / "model")]) == 0

@@ -154,12 +154,15 @@ class RewardActor(_Actor):
         self._worker = RewardWorker(config, background, role)
         return _started()
 
-    def score(self, index: int, given: Sequence[tuple[Prompt, Any, Any]], seed: int, state: Any) -> list[Any]:
-        """Each prompt comes with its group and its pixels, or with references to them."""
+    def score(self, index: int, given: Sequence[tuple[Prompt, Any, Any, int]], state: Any, at_once: bool) -> list[Any]:
+        """Each prompt comes with its group and its pixels, or references to them, and with its seed."""
         fetched = ([ray.get(part) if isinstance(part, ray.ObjectRef) else part for part in own] for own in given)
-        groups = [(prompt, replace(group, pixels=pixels)) for prompt, group, pixels in fetched]
+        groups = [(prompt, replace(group, pixels=pixels)) for prompt, group, pixels, _ in fetched]
+        seeds = [seed for *_, seed in given]
+        # Each with its own seed, so that no reward depends on how the groups were sent.
+        parts = [(groups, seeds[0])] if at_once else [([own], seed) for own, seed in zip(groups, seeds, strict=True)]
         with hiding_secrets(self._secrets):
-            return self._awake().score(index, groups, seed, state)
+            return [scores for part, seed in parts for scores in self._awake().score(index, part, seed, state)]
 
     def measure(self, prompt: Prompt, pixels: Pixels) -> dict[str, float]:
         return self._awake().measure(prompt, pixels)

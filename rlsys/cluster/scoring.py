@@ -10,8 +10,11 @@ from rlsys.outcomes import Completion, ScoredGroup
 from rlsys.plan import Plan
 from rlsys.rewards.arguments import TrainerState
 from rlsys.rewards.conventions import Scores
-from rlsys.rewards.function import total_rewards
+from rlsys.rewards.totals import total_rewards
 from rlsys.trajectory import Prompt
+
+# A call costs the driver more than all else that it does for a group. Small calls keep the workers evenly busy.
+_CALLS_A_WORKER, _MOST_GROUPS_A_CALL = 8, 8
 
 
 @dataclass(frozen=True)
@@ -40,17 +43,21 @@ class Scorer:
         return scored if pixels is None else replace(scored, pixels=[own.copy() for own in pixels])
 
     async def _reward(self, index: int, groups: Sequence[Generated], state: TrainerState) -> list[Scores]:
-        """An async reward gets all the groups at once, and any other each by itself, on whichever worker is free."""
+        """An async reward gets all the groups at once, and any other a few at a time, on whichever worker is free."""
         config, at_once = self._config.rewards[index], index in self._plan.async_rewards
+        pool = self._pools[config.role]
 
         async def call(part: Sequence[Generated]) -> list[Scores]:
-            return await self._pools[config.role].call(
-                *("score", index, [(own.prompt, own.ref, own.pixels) for own in part], part[0].seed, state),
+            given = [(own.prompt, own.ref, own.pixels, own.seed) for own in part]
+            return await pool.call(
+                *("score", index, given, state, at_once),
                 what=f"the reward {config.name} on prompt {part[0].prompt.id!r}" + " and others" * (len(part) > 1),
                 limit=Limit(config.timeout * len(part), f"rewards[{index}].timeout"),
             )
 
-        parts = [groups] if at_once and groups else [[group] for group in groups]
+        few = min(self._config.data.prompts_per_step // (_CALLS_A_WORKER * pool.size), _MOST_GROUPS_A_CALL)
+        size = max(1, len(groups) if at_once else few)
+        parts = [groups[start : start + size] for start in range(0, len(groups), size)]
         return [scores for answer in await together(*map(call, parts)) for scores in answer]
 
     async def _total(self, group: Generated, scores: Sequence[Scores], measure: bool) -> ScoredGroup:

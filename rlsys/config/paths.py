@@ -14,6 +14,25 @@ Kind = Literal["data", "function", "model", "folder"]
 
 def map_paths(config: Config, change: Callable[[str, Kind, str], str]) -> None:
     """Replaces each path by `change(key, kind, path)`. Of `file.py:function`, the path is the file."""
+
+    def function(key: str, spec: str) -> str:
+        return f"{change(key, 'function', str(file))}:{spec.rpartition(':')[2]}" if (file := file_of(spec)) else spec
+
+    config.env.tools = [function(f"env.tools.{index}", spec) for index, spec in enumerate(config.env.tools)]
+    for key, section, kind in _named(config):
+        name = key.rpartition(".")[2]
+        if (value := getattr(section, name)) is not None:
+            setattr(section, name, function(key, value) if kind == "function" else change(key, kind, value))
+
+
+def function_specs(config: Config) -> list[str]:
+    """Every `file.py:function` and `module:function`."""
+    values = [getattr(own, key.rpartition(".")[2]) for key, own, kind in _named(config) if kind == "function"]
+    return [spec for spec in (*values, *config.env.tools) if spec and is_function_spec(spec)]
+
+
+def _named(config: Config) -> list[tuple[str, Any, Kind]]:
+    """Each key with its section, apart from the list `env.tools`."""
     world, drawing = config.world, config.interleaved
     named: list[tuple[str, Any, Kind]] = [
         ("run.dir", config.run, "folder"),
@@ -32,12 +51,4 @@ def map_paths(config: Config, change: Callable[[str, Kind, str], str]) -> None:
     ]
     named += [(f"rewards.{index}.fn", reward, "function") for index, reward in enumerate(config.rewards)]
     named += [(f"rewards.{index}.model", reward, "model") for index, reward in enumerate(config.rewards)]
-
-    def function(key: str, spec: str) -> str:
-        return f"{change(key, 'function', str(file))}:{spec.rpartition(':')[2]}" if (file := file_of(spec)) else spec
-
-    config.env.tools = [function(f"env.tools.{index}", spec) for index, spec in enumerate(config.env.tools)]
-    for key, section, kind in named:
-        name = key.rpartition(".")[2]
-        if (value := getattr(section, name)) is not None:
-            setattr(section, name, function(key, value) if kind == "function" else change(key, kind, value))
+    return named

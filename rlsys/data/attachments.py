@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rlsys.column_names import plain_name
 from rlsys.config.schema import DataConfig
-from rlsys.data.tables.sources import open_table
-from rlsys.data.tables.table import plain_name
+from rlsys.data.tables.sources import open_table, prompt_names
 from rlsys.episodes import MANIFEST, read_manifest
 from rlsys.files import read_text
 from rlsys.images import source_of
@@ -20,7 +20,7 @@ _LOOKED_AT = 1000  # rows, after which data without images is taken to have none
 def attachments(data: DataConfig, which: str) -> list[Path]:
     """Without images that have an absolute path. Raises ValueError with the cause."""
     path = Path(getattr(data, which))
-    if _is_manifest(file := path / MANIFEST if path.is_dir() else path):
+    if _is_manifest(file := path / MANIFEST if path.is_dir() else path, data):
         return [file, *(file.parent / case.file.relative_to(file.parent.resolve()) for case in read_manifest(file))]
     table, images = open_table(data, which), list[Path]()
     keys = ("image", "images", "completion_images", plain_name(data.image_column or "image"))
@@ -37,12 +37,12 @@ def attachments(data: DataConfig, which: str) -> list[Path]:
     return [file for shard in table.shards for file in shard.files] + images
 
 
-def _is_manifest(path: Path) -> bool:
+def _is_manifest(path: Path, data: DataConfig) -> bool:
     """One object with a list of cases, as against rows that have such a column."""
     if path.suffix.lower() != ".json" or not path.is_file() or not (text := read_text(path)).lstrip().startswith("{"):
         return False
     with suppress(ValueError, RecursionError):  # one object a line; otherwise the table's reader has the message
-        return "cases" in (content := json.loads(text)) and not content.keys() & {"prompt", "input"}
+        return "cases" in (content := json.loads(text)) and {*map(plain_name, content)}.isdisjoint(prompt_names(data))
     return False
 
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from rlsys.column_names import plain_name
 from rlsys.config.schema import DataConfig
 from rlsys.data.tables.sources import prompt_names
-from rlsys.data.tables.table import Row, plain_name
+from rlsys.data.tables.table import Row
 
 
 def recognised(row: Row, data: DataConfig) -> tuple[dict[str, Any], dict[str, Any]]:

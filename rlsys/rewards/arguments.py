@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlsys.column_names import plain_name
 from rlsys.config import Config
 from rlsys.episodes import read_clip
 from rlsys.trajectory import TEXT, VISUAL, Group, Prompt, Trajectory
@@ -87,7 +88,7 @@ def _look_up(columns: Mapping[str, Any], name: str) -> Any:
     """A dot leads into an object."""
     outer, dot, inner = name.partition(".")
     if name in columns or not dot:
-        return columns.get(name, columns.get("_".join(name.lower().split()), _ABSENT))
+        return columns.get(name, columns.get(plain_name(name), _ABSENT))
     return _look_up(columns[outer], inner) if isinstance(columns.get(outer), dict) else _ABSENT
 
 

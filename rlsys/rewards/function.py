@@ -5,17 +5,15 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, Protocol
 
-from rlsys.config.schema import Config, RewardConfig
+from rlsys.config.schema import Config
 from rlsys.errors import InputError, RunError
-from rlsys.extras import import_extra
-from rlsys.functions import is_function_spec, is_url, load_function, what_it_raised
-from rlsys.rewards import frames, text
+from rlsys.functions import is_url, load_function, what_it_raised
+from rlsys.rewards import text
 from rlsys.rewards.arguments import Offer
+from rlsys.rewards.built_in import find_built_in
 from rlsys.rewards.conventions import BuiltIn, Scores, convention, settled
-from rlsys.rewards.model import RewardModel
 from rlsys.rewards.server import Server
 from rlsys.trajectory import Messages
 
@@ -42,7 +40,7 @@ class Reward:
     def __init__(self, job: Config, index: int) -> None:
         self._config = config = job.rewards[index]
         self._key, args = f"rewards[{index}]", config.args
-        self.function: Any = _built_in(job, index)
+        self.function: Any = find_built_in(job, index)
         try:
             if self.function:
                 self._way: Any = BuiltIn(self.function, args)
@@ -131,24 +129,6 @@ class Reward:
         return RunError(f"the reward {self._config.name}, on prompt {offer.prompt.id!r}, {cause}")
 
 
-def _built_in(job: Config, index: int) -> Callable[..., Any] | None:
-    config, built_in = job.rewards[index], (frames if job.is_world else text).BUILT_IN
-    if config.model:
-        return RewardModel(config.model, f"rewards[{index}].model")
-    if config.fn not in built_in and not is_function_spec(config.fn) and not is_url(config.fn):
-        raise InputError(
-            f"rewards[{index}].fn: {config.fn!r} is not built in for model.kind {job.model.kind} "
-            f"({', '.join(built_in)}), nor a URL, file.py:function or module:function"
-        )
-    # So that what is missing shows now.
-    if (function := built_in.get(config.fn)) is text.math:
-        import_extra("math_verify", "math")
-    if function is frames.neg_lpips:
-        frames.lpips(job.world.vgg)
-        return partial(frames.neg_lpips, job.world.vgg)
-    return function
-
-
 def _is_factory(function: Callable[..., Any]) -> bool:
     """A class, or a function that says it returns one, as TRL's `get_…` do."""
     return inspect.isclass(function) or "Callable" in str(inspect.signature(function).return_annotation)
@@ -160,17 +140,3 @@ def _is_finite_number(value: Any) -> bool:
 
 def load_rewards(config: Config) -> list[Reward]:
     return [Reward(config, index) for index in range(len(config.rewards))]
-
-
-def total_rewards(configs: Sequence[RewardConfig], scores: Sequence[Sequence[float | None]]) -> list[float | None]:
-    """The weighted sum for each trajectory, from [rewards][trajectories]. None where no reward with a weight scored."""
-    counted = [config.weight != 0 for config in configs]
-    totals = []
-    for column in zip(*scores, strict=True):
-        parts = [
-            config.weight * score
-            for config, score, counts in zip(configs, column, counted, strict=True)
-            if score is not None and (counts or not any(counted))
-        ]
-        totals.append(math.fsum(parts) if parts else None)
-    return totals

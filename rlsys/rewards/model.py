@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlsys.errors import InputError
-from rlsys.model_files import locate_model
 from rlsys.trajectory import Messages
 
 
@@ -13,6 +12,8 @@ class RewardModel:
 
     def __init__(self, path: str, key: str) -> None:
         import transformers
+
+        from rlsys.model_files import locate_model
 
         self._folder, self._key = locate_model(path, key), key
         config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)

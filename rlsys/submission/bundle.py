@@ -10,12 +10,12 @@ from pathlib import Path
 
 from rlsys.config import Config
 from rlsys.config.loading import to_yaml
-from rlsys.config.paths import Kind, map_paths
+from rlsys.config.paths import Kind, function_specs, map_paths
 from rlsys.config.secrets import FORWARDED
 from rlsys.data.attachments import attachments
 from rlsys.errors import InputError
 from rlsys.files import write_json
-from rlsys.functions import is_function_spec, local_imports
+from rlsys.functions import local_imports
 from rlsys.runs.folder import INPUTS
 from rlsys.submission.entry import CONFIG, FILES, JOB
 
@@ -100,10 +100,7 @@ def _stays(kind: Kind, value: str, shared: Sequence[Path]) -> bool:
 
 
 def _local_modules(config: Config) -> list[Path]:
-    algorithm, drawing = config.algorithm, config.interleaved
-    specs = [algorithm.advantage, algorithm.surrogate, config.world.codec, drawing.codec, drawing.layers, config.env.fn]
-    specs += [*config.env.tools, *(reward.fn for reward in config.rewards)]
-    sources = {spec.rpartition(":")[0] for spec in specs if spec and is_function_spec(spec)}
+    sources = {spec.rpartition(":")[0] for spec in function_specs(config)}
     names = {source.partition(".")[0] for source in sources if source and not source.endswith(".py")}
     return local_imports(Path.cwd(), names - {"rlsys"})
 

@@ -9,8 +9,9 @@ import rlsys
 from rlsys import InputError, RunError
 from rlsys.config.schema import Config, RewardConfig
 from rlsys.rewards.arguments import Offer
-from rlsys.rewards.function import Reward, total_rewards
+from rlsys.rewards.function import Reward
 from rlsys.rewards.text import exact_match
+from rlsys.rewards.totals import total_rewards
 from rlsys.trajectory import Group, Prompt
 from tests import tiny
 

@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from rlsys.data.tables.table import Shard, plain_names
+from rlsys.column_names import plain_names
+from rlsys.data.tables.table import Shard
 from rlsys.extras import import_extra
 
 

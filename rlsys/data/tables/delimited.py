@@ -13,8 +13,9 @@ from typing import Any
 
 import pyarrow
 
+from rlsys.column_names import plain_name, plain_names
 from rlsys.data.tables import table
-from rlsys.data.tables.table import Shard, plain_name, plain_names
+from rlsys.data.tables.table import Shard
 from rlsys.files import read_text
 
 _TITLE_LINES = 20

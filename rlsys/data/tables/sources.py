@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
+from rlsys.column_names import plain_name
 from rlsys.config.paths import DATA_SUFFIXES
 from rlsys.config.schema import DataConfig
 from rlsys.data.tables import arrow, delimited, jsonl
-from rlsys.data.tables.table import Shard, Table, plain_name
+from rlsys.data.tables.table import Shard, Table
 
 _SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test")}
 _NO_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")

@@ -1,12 +1,13 @@
 """What all formats come to."""
 
-import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
+
+from rlsys.column_names import plain_names
 
 MOST_ROW_BYTES, MOST_DEPTH = 64 << 20, 64
 
@@ -50,18 +51,6 @@ class Table(Sequence[Row]):
             raise ValueError(f"{where}: {error}") from None
         spellings = {given.strip(): name for given, name in zip(values, names, strict=True) if given.strip() != name}
         return Row(where, dict(zip(names, values.values(), strict=True)), spellings, shard.folder)
-
-
-def plain_name(name: str) -> str:
-    return re.sub(r"\s+", "_", name.strip("\ufeff").strip().lower())
-
-
-def plain_names(given: Sequence[str]) -> list[str]:
-    names = list(map(plain_name, given))
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise ValueError(f"the column {twice!r} stands twice, apart from case and spaces")
-    return names
 
 
 def too_large(size: int) -> ValueError:

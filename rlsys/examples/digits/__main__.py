@@ -1,0 +1,13 @@
+"""Usage: python -m rlsys.examples.digits NEW_FOLDER"""
+
+import sys
+from pathlib import Path
+
+from rlsys.errors import InputError
+from rlsys.examples.digits.data import prepare
+
+if __name__ == "__main__":
+    try:
+        prepare(Path(sys.argv[1])) if len(sys.argv) == 2 else sys.exit(__doc__)
+    except InputError as error:
+        sys.exit(f"error: {error}")
