@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlsys.cluster.embedded import is_embedded, standing_by
+from rlsys.cluster.embedded import embedded_ray, is_embedded
 from rlsys.config import Config
 from rlsys.config.loading import load_config, load_saved, reload_config
 from rlsys.config.secrets import find_secrets, hiding_secrets
@@ -85,8 +85,8 @@ def export(
 @contextmanager
 def _planned(source: ConfigSource, *, workers: bool) -> Iterator["Plan"]:
     config = reload_config(source) if isinstance(source, Config) else load_config(source)
-    early = workers and is_embedded(config.cluster.address)  # its processes import beside this one, on another core
-    with hiding_secrets(find_secrets(config)), standing_by() if early else nullcontext():
+    early = workers and is_embedded(config.cluster.address)  # it starts on other cores, while this one imports
+    with hiding_secrets(find_secrets(config)), embedded_ray() if early else nullcontext():
         with importing():
             import_module("rlsys.running")
         from rlsys.plan import make_plan

@@ -1,4 +1,4 @@
-"""Everything that can be checked and worked out before Ray starts."""
+"""Everything that can be checked and worked out before any worker starts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""Commands that end before Ray would start."""
+"""Commands that end before any worker would start."""
 
 import shutil
 import subprocess
@@ -23,7 +23,7 @@ def job(configure, tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_ray(monkeypatch):
-    monkeypatch.setattr("rlsys.cluster.embedded.Embedded.start", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr("rlsys.cluster.embedded.Embedded.addresses", lambda *_: pytest.fail("Ray was joined"))
     assert not ray.is_initialized()
 
 

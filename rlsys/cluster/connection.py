@@ -1,7 +1,6 @@
 """Joining a Ray cluster, or starting an embedded one that stays on loopback."""
 
 import logging
-import math
 import os
 import socket
 import sys
@@ -13,10 +12,10 @@ from pathlib import Path
 import psutil
 import ray
 from ray._private import ray_constants
-from ray._private.utils import get_num_cpus
 from ray._private.worker import global_worker
 
-from rlsys.cluster.embedded import is_embedded, standing_by
+from rlsys.cluster.embedded import embedded_ray, is_embedded
+from rlsys.cluster.head import usable_cores
 from rlsys.cluster.placement import Node
 from rlsys.errors import InputError
 
@@ -31,19 +30,17 @@ class Connection:
     dashboard: str | None
     grows: bool = False  # whether an autoscaler adds nodes
     worker_env: dict[str, str] = field(default_factory=dict)
-    forking_python: str | None = None  # for workers that run a model on the CPU
+    forking_python: str | None = None  # for workers without a card
 
 
 _open: list[Connection] = []
 
 
 def this_machine() -> Node:
-    """The most that an embedded Ray can offer. Ray heeds a container's CPU quota, but not an affinity mask."""
+    """The most that an embedded Ray can offer."""
     import torch
 
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else math.inf
-    cores = max(1, min(allowed, get_num_cpus(override_docker_cpu_warning=True)))
-    return Node(cores, torch.cuda.device_count(), _MOST_STORE_SHARE * psutil.virtual_memory().available)
+    return Node(usable_cores(), torch.cuda.device_count(), _MOST_STORE_SHARE * psutil.virtual_memory().available)
 
 
 def cluster_nodes() -> list[Node]:
@@ -67,8 +64,11 @@ def connect(address: str | None, store_bytes: int = 0) -> Iterator[Connection]:
         # Under `uv run`, Ray would upload the current folder and restart every worker through uv.
         stack.enter_context(_ray_constant("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         if is_embedded(address):
-            embedded = stack.enter_context(standing_by())
-            address, dashboard = embedded.start(_resources(store_bytes))
+            embedded = stack.enter_context(embedded_ray())
+            wanted = int(min(_STORE_HEADROOM * store_bytes, this_machine().store_bytes))
+            if wanted > _STORE_SHARE * psutil.virtual_memory().available:
+                embedded.restart(wanted)
+            address, dashboard = embedded.addresses()
             stack.enter_context(_ray_constant("ENABLE_RAY_CLUSTER", False))
             _join(address)
             loopback = "lo" if sys.platform == "linux" else "lo0"
@@ -93,13 +93,6 @@ def _join(address: str) -> str | None:
         return ray.init(address=address, logging_level=logging.ERROR).dashboard_url
     except (OSError, OverflowError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"cluster.address: cannot join the Ray cluster at {address}: {error}") from None
-
-
-def _resources(store_bytes: int) -> dict[str, int | None]:
-    machine = this_machine()
-    wanted = int(min(_STORE_HEADROOM * store_bytes, machine.store_bytes))
-    by_default = _STORE_SHARE * psutil.virtual_memory().available
-    return {"num_cpus": int(machine.cpus), "object_store_memory": wanted if wanted > by_default else None}
 
 
 @contextmanager

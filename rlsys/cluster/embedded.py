@@ -1,14 +1,13 @@
-"""The processes of an embedded Ray, from the driver's side. It imports no Ray, so they can start before that."""
+"""The processes of an embedded Ray, from the driver's side. It imports no Ray, so that they start early."""
 
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import IO, Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from rlsys.cluster.forking import fork_server
 from rlsys.errors import RunError
@@ -23,17 +22,29 @@ ENVIRONMENT = {
 }
 
 
-@dataclass(frozen=True)
 class Embedded:
-    forking_python: str | None
-    _head: subprocess.Popen[str]
-    _answers: IO[str]
-    _log: IO[str]
+    """Ray starts at once, in a process that ends with `stack`."""
 
-    def start(self, options: Mapping[str, Any]) -> tuple[str, str | None]:
-        """Starts Ray with these arguments of `ray.init`. Returns the addresses of the cluster and of its dashboard."""
-        if self._head.poll() is None:
-            print(json.dumps(options), file=self._head.stdin, flush=True)
+    def __init__(self, stack: ExitStack) -> None:
+        self._env = os.environ | ENVIRONMENT
+        self.forking_python = stack.enter_context(fork_server(self._env))
+        self._held = stack.enter_context(ExitStack())
+        self.restart(store_bytes=0)
+
+    def restart(self, store_bytes: int) -> None:
+        """0 gives Ray's default size of the object store."""
+        self._held.close()
+        reading, writing = os.pipe()
+        self._answers = self._held.enter_context(os.fdopen(reading))
+        log = self._log = self._held.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        command = [sys.executable, "-P", "-m", "rlsys.cluster.head", str(writing), str(store_bytes)]
+        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "pass_fds": [writing]}
+        # A new session, so that a signal for the driver's group leaves Ray alive to write the checkpoint.
+        self._held.callback(subprocess.Popen(command, env=self._env, start_new_session=True, **streams).communicate)
+        os.close(writing)
+
+    def addresses(self) -> tuple[str, str | None]:
+        """Waits for those of the cluster and of its dashboard."""
         if not (answer := self._answers.readline()):
             self._log.seek(0)
             raise RunError(f"the embedded Ray did not start:\n{self._log.read()[-2000:]}")
@@ -41,7 +52,7 @@ class Embedded:
         return address, dashboard
 
 
-_standing: list[Embedded] = []
+_started: list[Embedded] = []
 
 
 def is_embedded(address: str | None) -> bool:
@@ -51,21 +62,10 @@ def is_embedded(address: str | None) -> bool:
 
 
 @contextmanager
-def standing_by() -> Iterator[Embedded]:
-    """Starts the head's process and the fork server, unless they stand by already. Until `start` they only import."""
-    if _standing:
-        yield _standing[0]
-        return
-    env, (reading, writing) = os.environ | ENVIRONMENT, os.pipe()
-    command = [sys.executable, "-P", "-m", "rlsys.cluster.head", str(writing)]
-    with os.fdopen(reading) as answers, tempfile.TemporaryFile("w+") as log, fork_server(env) as python:
-        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "pass_fds": [writing]}
-        # A new session, so that a signal for the driver's group leaves Ray alive to write the checkpoint.
-        head = subprocess.Popen(command, env=env, text=True, start_new_session=True, **streams)
-        os.close(writing)
-        _standing.append(Embedded(python, head, answers, log))
-        try:
-            yield _standing[0]
-        finally:
-            _standing.pop()
-            head.communicate()
+def embedded_ray() -> Iterator[Embedded]:
+    """Starts one without waiting for it, unless one has been started."""
+    with ExitStack() as stack:
+        if not _started:
+            _started.append(Embedded(stack))
+            stack.callback(_started.pop)
+        yield _started[0]

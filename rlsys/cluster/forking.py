@@ -28,7 +28,13 @@ from rlsys.allocator import ALLOCATOR
 from rlsys.extras import importing
 
 _STREAMS = [0, 1, 2]
-_MODULES = ("rlsys.cluster.actors", "rlsys.rollout.worker", "rlsys.reference", "rlsys.learner.worker")
+_MODULES = (
+    "rlsys.cluster.actors",
+    "rlsys.rewards.worker",
+    "rlsys.rollout.worker",
+    "rlsys.reference",
+    "rlsys.learner.worker",
+)
 # A process with threads cannot fork safely.
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _ENVIRONMENT |= ALLOCATOR | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}

@@ -1,7 +1,7 @@
-"""The process that holds an embedded Ray: `python -m rlsys.cluster.head PIPE`.
+"""The process that holds an embedded Ray: `python -m rlsys.cluster.head PIPE STORE_BYTES`.
 
-It waits for a line of options on its standard input, writes the cluster's addresses to the pipe, and takes Ray down
-when that input closes. That happens however the driver ends, `kill -9` included.
+It writes the cluster's addresses to the pipe, and takes Ray down when its standard input closes. That happens however
+the driver ends, `kill -9` included.
 """
 
 import json
@@ -11,6 +11,8 @@ import shutil
 import site
 import sys
 import tempfile
+import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,26 +20,43 @@ from typing import Any
 
 import ray
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.utils import get_num_cpus
 
 from rlsys.cluster.descendants import ending_descendants
 
 
 def main() -> None:
-    if not (options := sys.stdin.readline()):
-        os._exit(0)
+    pipe, store_bytes = map(int, sys.argv[1:])
     with contained():
-        context: Any = ray.init(
-            address="local",
-            include_dashboard=True,
-            dashboard_host="127.0.0.1",
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-            **json.loads(options),
-        )
-        with os.fdopen(int(sys.argv[1]), "w") as pipe:
-            print(json.dumps([context.address_info["gcs_address"], context.dashboard_url]), file=pipe)
+        # In a thread, so that a driver which finds bad input need not wait for Ray.
+        threading.Thread(target=_hold, args=(pipe, store_bytes), daemon=True).start()
         sys.stdin.read()
     os._exit(0)
+
+
+def usable_cores() -> int:
+    """Ray heeds a container's CPU quota, but not an affinity mask."""
+    cores = get_num_cpus(override_docker_cpu_warning=True)
+    return max(1, min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores)
+
+
+def _hold(pipe: int, store_bytes: int) -> None:
+    with os.fdopen(pipe, "w") as driver:
+        try:
+            context: Any = ray.init(
+                address="local",
+                num_cpus=usable_cores(),
+                object_store_memory=store_bytes or None,
+                include_dashboard=True,
+                dashboard_host="127.0.0.1",
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+            )
+        except Exception:
+            traceback.print_exc()  # the driver shows it once the pipe has closed
+            return
+        print(json.dumps([context.address_info["gcs_address"], context.dashboard_url]), file=driver)
+    threading.Event().wait()  # Linux ends Ray's processes with the thread that started them
 
 
 @contextmanager

@@ -59,7 +59,7 @@ class Launcher:
             env |= ALLOCATOR | {"CUDA_VISIBLE_DEVICES": ""}  # Ray would leave every card visible
             strategy = strategy or "SPREAD"  # Ray would pile up workers that reserve next to nothing
         runtime_env: dict[str, Any] = {"env_vars": env}
-        if self.connection.forking_python and not placement.on_cards and role != "reward":
+        if self.connection.forking_python and not placement.on_cards:
             runtime_env["py_executable"] = self.connection.forking_python
         actor: Any = ray.remote(ACTORS[role])
         options = {"num_cpus": placement.cpus, "num_gpus": placement.gpus, "resources": dict(placement.resources)}
