@@ -28,13 +28,7 @@ from rlsys.allocator import ALLOCATOR
 from rlsys.extras import importing
 
 _STREAMS = [0, 1, 2]
-_MODULES = (
-    "rlsys.cluster.actors",
-    "rlsys.rewards.worker",
-    "rlsys.rollout.worker",
-    "rlsys.reference",
-    "rlsys.learner.worker",
-)
+_MODULES = ("cluster.actors", "rewards.worker", "rollout.worker", "reference", "learner.worker")
 # A process with threads cannot fork safely.
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _ENVIRONMENT |= ALLOCATOR | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
@@ -69,7 +63,7 @@ def _serve(folder: str, descriptor: str) -> None:
     listener = socket.socket(fileno=int(descriptor))
     with importing():
         for module in _MODULES:
-            import_module(module)
+            import_module(f"rlsys.{module}")
         gc.freeze()  # or else each worker's collector would touch, and so copy, every page
     _handle_signals(signal.SIG_IGN)
     with ending_descendants():
