@@ -17,6 +17,7 @@ from rlsys.cli import main
 from rlsys.cluster.collection import Collector
 from rlsys.cluster.connection import connect
 from rlsys.cluster.learners import Learners
+from rlsys.cluster.pool import Pool
 from rlsys.data.order import PromptOrder
 from tests import plain, tiny
 from tests.end_to_end import read_log
@@ -86,6 +87,23 @@ def test_topology_changes_nothing(configure, tmp_path):
     )
     for name, weight in start.items():
         assert (ends[0][name] - ends[1][name]).norm() < 1e-3 * (ends[0][name] - weight).norm(), name
+
+
+def test_a_random_reward_is_the_same_however_many_groups_go_in_a_call(configure, tmp_path, monkeypatch):
+    (tmp_path / "dice.py").write_text("import random\ndef f(prompts): return [random.random() for _ in prompts]")
+    sizes, rewards, call = [], [], Pool.call
+
+    def counting(pool, method, index, given, *rest, **options):
+        sizes.append(len(given))
+        return call(pool, method, index, given, *rest, **options)
+
+    monkeypatch.setattr(Pool, "call", counting)
+    for workers in (1, 2):
+        given = (f"run={{dir: {tmp_path}/run-{workers}, steps: 1}}", f"rewards=[{{fn: '{tmp_path}/dice.py:f'}}]")
+        result = rlsys.train(configure(*given, "data.prompts_per_step=24", f"cluster.reward.workers={workers}"))
+        rewards.append([sample["reward"] for sample in read_log(result.run_dir, "samples")])
+    assert sizes == [3] * 8 + [1] * 24
+    assert rewards[0] == rewards[1] and len(set(rewards[0])) == len(rewards[0]) > 12
 
 
 def test_rollout_overlaps_a_slow_learner_and_the_store_stays_flat(configure, model, monkeypatch):

@@ -87,6 +87,18 @@ def test_verl(job, kind):
     assert scores(job(VERL, {"fn": "exact_match"}, "", "data.answer_column=answer"), ("007", "raw")).values == [0, 1]
 
 
+def test_the_answer_column_is_found_however_it_is_spelled(job):
+    config = job(TRL, {"fn": "exact_match"}, "", "data.answer_column=LEVEL name")
+    assert scores(config, ("easy", "hard")).values == [1, 0]
+
+
+def test_a_column_that_an_environments_argument_would_hide_is_refused(job):
+    row, reward = TRL | {"turns": 3}, {"fn": "exact_match"}
+    assert make_plan(job(row, reward)).train[0].columns["turns"] == 3
+    with pytest.raises(InputError, match="rewards get their own 'turns' argument"):
+        make_plan(job(row, reward, "", "env.fn=rlsys.examples.guessing.game:Guessing"))
+
+
 def test_verls_other_forms_and_a_function_that_changes_its_answer(job):
     source = """
 def batch(data_sources, solution_strs, ground_truths, extra_infos):
@@ -181,3 +193,5 @@ def test_a_reward_model_scores_as_transformers_does(job, model, tmp_path):
     sequences = [[tiny.TOKENS.index(token) for token in ("<s>", "ab", ":", letter, ":")] for letter in "ef"]
     expected = [judge(torch.tensor([ids])).logits.item() for ids in sequences]
     assert scores(config).values == pytest.approx(expected, abs=1e-5) and "reward_model" in make_plan(config).roles
+    with pytest.raises(RunError, match=r"tokens, and rewards\[0\]\.model reads \d+; lower rollout\.max_new_tokens"):
+        scores(config, ("e", "f" * judge.config.max_position_embeddings))
