@@ -1,6 +1,6 @@
 """The actors: thin shells that fetch object references and call a plain worker.
 
-Each imports its worker when it starts, so that a process loads only the libraries of its own role.
+Each imports its worker when it starts, so that a new process loads only the libraries of its own role.
 """
 
 import os
@@ -32,6 +32,10 @@ class Published:
 
     version: int
     buckets: tuple[ray.ObjectRef, ...]
+
+
+def _value(given: Any) -> Any:
+    return ray.get(given) if isinstance(given, ray.ObjectRef) else given
 
 
 def _fetch(refs: Mapping[int, ray.ObjectRef]) -> dict[int, Any]:
@@ -156,8 +160,7 @@ class RewardActor(_Actor):
 
     def score(self, index: int, given: Sequence[tuple[Prompt, Any, Any, int]], state: Any, at_once: bool) -> list[Any]:
         """Each prompt comes with its group and its pixels, or references to them, and with its seed."""
-        fetched = ([ray.get(part) if isinstance(part, ray.ObjectRef) else part for part in own] for own in given)
-        groups = [(prompt, replace(group, pixels=pixels)) for prompt, group, pixels, _ in fetched]
+        groups = [(prompt, replace(_value(group), pixels=_value(pixels))) for prompt, group, pixels, _ in given]
         seeds = [seed for *_, seed in given]
         # Each with its own seed, so that no reward depends on how the groups were sent.
         parts = [(groups, seeds[0])] if at_once else [([own], seed) for own, seed in zip(groups, seeds, strict=True)]

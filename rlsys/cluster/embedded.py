@@ -2,14 +2,13 @@
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from rlsys.cluster.forking import fork_server
+from rlsys.cluster.tether import tethered
 from rlsys.errors import RunError
 
 ENVIRONMENT = {
@@ -34,21 +33,21 @@ class Embedded:
     def restart(self, store_bytes: int) -> None:
         """0 gives Ray's default size of the object store."""
         self._held.close()
+        self._answer = ""
         reading, writing = os.pipe()
         self._answers = self._held.enter_context(os.fdopen(reading))
         log = self._log = self._held.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         command = [sys.executable, "-P", "-m", "rlsys.cluster.head", str(writing), str(store_bytes)]
-        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "pass_fds": [writing]}
-        # A new session, so that a signal for the driver's group leaves Ray alive to write the checkpoint.
-        self._held.callback(subprocess.Popen(command, env=self._env, start_new_session=True, **streams).communicate)
+        self._held.enter_context(tethered(command, env=self._env, stdout=log, stderr=log, pass_fds=[writing]))
         os.close(writing)
 
     def addresses(self) -> tuple[str, str | None]:
         """Waits for those of the cluster and of its dashboard."""
-        if not (answer := self._answers.readline()):
+        self._answer = self._answer or self._answers.readline()
+        if not self._answer:
             self._log.seek(0)
             raise RunError(f"the embedded Ray did not start:\n{self._log.read()[-2000:]}")
-        address, dashboard = json.loads(answer)
+        address, dashboard = json.loads(self._answer)
         return address, dashboard
 
 

@@ -13,21 +13,22 @@ import shlex
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NoReturn
 
 from rlsys.allocator import ALLOCATOR
+from rlsys.cluster.tether import tethered
 from rlsys.extras import importing
 
 _STREAMS = [0, 1, 2]
+_OPEN_FILES = 65536  # as Ray gives the workers that it starts itself
 _MODULES = ("cluster.actors", "rewards.worker", "rollout.worker", "reference", "learner.worker")
 # A process with threads cannot fork safely.
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -41,25 +42,28 @@ def fork_server(environment: Mapping[str, str]) -> Iterator[str | None]:
         yield None
         return
     command = [sys.executable, "-P", __file__]
-    with tempfile.TemporaryDirectory(prefix="rlsys-fork-") as folder:
+    with tempfile.TemporaryDirectory(prefix="rlsys-fork-") as folder, ExitStack() as stack:
         # Opened here, so that those who ask before the server is ready wait for it.
         with socket.socket(socket.AF_UNIX) as listener, _address(folder) as address:
             listener.bind(address)
             listener.listen(256)
             options: dict[str, Any] = {"env": {**environment, **_ENVIRONMENT}, "pass_fds": [listener.fileno()]}
             serve = [*command, "serve", folder, str(listener.fileno())]
-            server = subprocess.Popen(serve, stdin=subprocess.PIPE, start_new_session=True, **options)
+            server = stack.enter_context(tethered(serve, **options))
         try:
             yield shlex.join([*command, "ask", folder])
         finally:
             server.terminate()  # heeded only during its imports
-            server.communicate()
 
 
 def _serve(folder: str, descriptor: str) -> None:
-    """Until its standard input closes, which it does however the driver ends."""
+    """Until its standard input closes."""
+    import resource
+
     from rlsys.cluster.descendants import ending_descendants
 
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     listener = socket.socket(fileno=int(descriptor))
     with importing():
         for module in _MODULES:

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import shutil
+import signal
 import site
 import sys
 import tempfile
@@ -27,6 +28,7 @@ from rlsys.cluster.descendants import ending_descendants
 
 def main() -> None:
     pipe, store_bytes = map(int, sys.argv[1:])
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to all, which would skip the clean-up
     with contained():
         # In a thread, so that a driver which finds bad input need not wait for Ray.
         threading.Thread(target=_hold, args=(pipe, store_bytes), daemon=True).start()
@@ -36,7 +38,7 @@ def main() -> None:
 
 def usable_cores() -> int:
     """Ray heeds a container's CPU quota, but not an affinity mask."""
-    cores = get_num_cpus(override_docker_cpu_warning=True)
+    cores = int(get_num_cpus(override_docker_cpu_warning=True))
     return max(1, min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores)
 
 

@@ -13,8 +13,9 @@ from rlsys.rewards.conventions import Scores
 from rlsys.rewards.totals import total_rewards
 from rlsys.trajectory import Prompt
 
-# A call costs the driver more than all else that it does for a group. Small calls keep the workers evenly busy.
-_CALLS_A_WORKER, _MOST_GROUPS_A_CALL = 8, 8
+# A call costs the driver more than all else that it does for a group, so a step makes about this many for a reward.
+# Small calls keep the workers evenly busy, and let a hang show early.
+_CALLS, _CALLS_A_WORKER, _MOST_GROUPS_A_CALL = 256, 8, 8
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,15 @@ class Scorer:
 
         async def call(part: Sequence[Generated]) -> list[Scores]:
             given = [(own.prompt, own.ref, own.pixels, own.seed) for own in part]
+            ids = ", ".join(repr(own.prompt.id) for own in part[:_MOST_GROUPS_A_CALL])
             return await pool.call(
                 *("score", index, given, state, at_once),
-                what=f"the reward {config.name} on prompt {part[0].prompt.id!r}" + " and others" * (len(part) > 1),
+                what=f"the reward {config.name} on prompt {ids}" + " and others" * (len(part) > _MOST_GROUPS_A_CALL),
                 limit=Limit(config.timeout * len(part), f"rewards[{index}].timeout"),
             )
 
-        few = min(self._config.data.prompts_per_step // (_CALLS_A_WORKER * pool.size), _MOST_GROUPS_A_CALL)
-        size = max(1, len(groups) if at_once else few)
+        few = self._config.data.prompts_per_step // max(_CALLS, _CALLS_A_WORKER * pool.size)
+        size = max(1, len(groups) if at_once else min(few, _MOST_GROUPS_A_CALL))
         parts = [groups[start : start + size] for start in range(0, len(groups), size)]
         return [scores for answer in await together(*map(call, parts)) for scores in answer]
 

@@ -1,3 +1,6 @@
+import multiprocessing
+import time
+
 import psutil
 import pytest
 import ray
@@ -18,6 +21,15 @@ def test_a_start_that_fails_gives_rays_reason():
     with embedded_ray() as embedded, pytest.raises(RunError, match=r"(?s)did not start.*object store memory"):
         embedded.restart(store_bytes=1)
         embedded.addresses()
+
+
+def test_a_fork_of_the_driver_does_not_keep_ray_alive():
+    fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=(300,), daemon=True)
+    with embedded_ray():
+        fork.start()
+    assert fork.is_alive()
+    fork.kill()
+    fork.join()
 
 
 def test_a_start_that_is_given_up_leaves_no_process():

@@ -1,4 +1,5 @@
 import os
+import resource
 import shlex
 import subprocess
 import sys
@@ -11,7 +12,9 @@ from tests.nodes import until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="there is no fork server elsewhere")
 WORKER = """
-import os, sys, time
+import os, resource, sys, time
+soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+assert soft >= min(hard, 65536)
 warm = "transformers" in sys.modules
 import torch
 print(os.getpid(), warm, torch.get_num_threads(), os.environ["MARK"], os.getcwd(), *sys.argv[1:], flush=True)
@@ -31,7 +34,10 @@ def test_a_worker_starts_warm_in_its_own_surroundings_and_ends_with_its_stand_in
         assert os.getpgid(int(pid)) == int(pid)
         return stand_in, int(pid)
 
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     with fork_server(os.environ) as python:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         (first, pid), (second, other), (third, _) = (start(python, threads) for threads in (1, 2, 3))
         first.kill()
         until(lambda: not psutil.pid_exists(pid), 60)
