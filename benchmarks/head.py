@@ -14,6 +14,7 @@ import torch
 from benchmarks.common import apart, timed
 from rlsys.objectives import score_logits
 from rlsys.policies.head import Head
+from rlsys.policies.onednn import linear
 
 STEPS, CLASSES, WIDTH, BETA, ROUNDS = 4096, 150_000, 576, 0.04, 1
 
@@ -29,9 +30,9 @@ def chunked(hidden, weight, reference_hidden, reference_weight, choices):
 
 def whole(hidden, weight, reference_hidden, reference_weight, choices):
     """As lean as autograd allows: the mixture needs no gradient, as that sums to zero."""
-    log_p = (hidden @ weight.T).log_softmax(-1)
+    log_p = linear(hidden, weight).log_softmax(-1)
     with torch.no_grad():
-        log_q = (reference_hidden @ reference_weight.T).log_softmax(-1)
+        log_q = linear(reference_hidden, reference_weight).log_softmax(-1)
         log_m = torch.logaddexp(log_p, log_q).sub_(math.log(2))
         from_reference = (log_q - log_m).mul_(log_q.exp_()).sum(-1)
     gap = log_p - log_m

@@ -107,10 +107,11 @@ def floor(_, prompts, tokens, precision):
     import torch
     from transformers import AutoConfig
 
-    from rlsys.policies import onednn
+    from rlsys.policies.onednn import pack_linears
 
     square = torch.randn(2048, 2048, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    products = [partial(torch.mm, square, square), partial(onednn.linear, square, None, square)]
+    pack_linears(packed := torch.nn.Linear(*square.shape, bias=False, dtype=square.dtype).requires_grad_(False))
+    products = [partial(torch.mm, square, square), partial(packed, square)]
     rate = 2 * len(square) ** 3 / min(common.timed(product)[1] for product in products * 25)
     return PASSES * common.text_operations(AutoConfig.from_pretrained(locate_model(MODEL)), prompts, tokens), rate
 

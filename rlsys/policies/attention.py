@@ -39,6 +39,11 @@ class LayerRule:
         return scores.softmax(-1).to(value.dtype) @ value
 
 
+def widened(part: Tensor) -> Tensor:
+    """In the type to attend in. On a CPU, attention's small products are faster in float32 than in bf16."""
+    return part.float() if part.is_cpu and part.dtype == torch.bfloat16 else part
+
+
 class Pattern(Protocol):
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         """From [heads, tokens, size] (key and value may have fewer heads) to [tokens, heads, size]."""
@@ -72,7 +77,7 @@ def _attention(
     if extra := [name for name, item in other.items() if isinstance(item, Tensor) and "position" not in name]:
         raise UnsupportedAttention(f"its attention also takes {', '.join(extra)}")
     rule = LayerRule(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.window, softcap)
-    return pattern.attend(layer, query[0], key[0], value[0], rule)[None], None
+    return pattern.attend(layer, query[0], key[0], value[0], rule).to(value.dtype)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

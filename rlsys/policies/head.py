@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
-from rlsys.policies import onednn
+from rlsys.policies.onednn import linear
 
 # Logits in one chunk: enough rows for an efficient matrix product.
 CHUNK_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 26}
@@ -30,7 +29,7 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] to [rows, factors, classes], in float32 at least."""
-        return self.finish(_project(hidden.to(self.weight), self.weight, self.bias))
+        return self.finish(linear(hidden.to(self.weight), self.weight, self.bias))
 
     def finish(self, projected: Tensor) -> Tensor:
         """Everything after the projection."""
@@ -61,11 +60,11 @@ class Head:
         return replace(self, weight=self.weight.to(device), bias=None if self.bias is None else self.bias.to(device))
 
 
-def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
-    if needs_grad or weight.dtype != torch.float32 or not len(hidden) or not onednn.supports(weight):
-        return linear(hidden, weight, bias)
-    return onednn.linear(weight, bias, hidden)  # for few rows and many classes, up to 1.6 times as fast as MKL
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """A slab at a time, so that no second tensor as large as the head is made."""
+    size = max(1, CHUNK_ELEMENTS[total.device.type] // 4 // total.shape[1])
+    for slab, part in zip(total.split(size), left.split(size), strict=True):
+        slab += linear(part, right.T)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -81,16 +80,14 @@ class _ChunkedLoss(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight, dtype=wide) if weight.requires_grad else None
         bias_grad = torch.zeros_like(bias, dtype=wide) if bias is not None and bias.requires_grad else None
         for rows in head.chunks(len(hidden)):
-            projected = _project(hidden[rows], weight, bias).requires_grad_()
+            projected = linear(hidden[rows], weight, bias).requires_grad_()
             with torch.enable_grad():
                 loss = chunk_loss(rows, head.finish(projected))
             (grad,) = torch.autograd.grad(loss, projected)
             total += loss
-            hidden_grad[rows] = grad @ weight
-            if weight_grad is not None and weight.dtype == wide:
-                weight_grad.addmm_(grad.T, hidden[rows])
-            elif weight_grad is not None:
-                weight_grad += grad.T @ hidden[rows]
+            hidden_grad[rows] = linear(grad, weight.T)
+            if weight_grad is not None:
+                _add_product(weight_grad, grad.T, hidden[rows])
             if bias_grad is not None:
                 bias_grad += grad.sum(0, dtype=wide)
         ctx.grads, ctx.dtype = (hidden_grad, weight_grad, bias_grad), weight.dtype

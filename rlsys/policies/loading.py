@@ -14,6 +14,7 @@ from rlsys.model_files import locate_model
 from rlsys.policies.interleaved import InterleavedPolicy
 from rlsys.policies.lora import Adapters
 from rlsys.policies.model_config import whole_config
+from rlsys.policies.onednn import route_linears
 from rlsys.policies.policy import Policy
 from rlsys.policies.probes import check_head, check_images, share_prefixes
 from rlsys.policies.processor import Processor
@@ -26,6 +27,7 @@ def load_policy(config: Config) -> Policy:
     device, model = local_device(), config.model
     policy = read_policy(config, compute_type(config))
     policy.move(device)
+    route_linears(policy)
     policy.compiles = model.compile and device.type == "cuda"
     check_head(policy)
     if isinstance(policy, VisionLanguagePolicy):

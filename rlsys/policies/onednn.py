@@ -1,11 +1,20 @@
-"""Linear layers through oneDNN, which on a CPU is faster than torch's default where there are few rows."""
+"""Matrix products on a CPU through oneDNN. In float32 torch calls MKL, which on an AMD CPU can be half as fast."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 _TYPICAL_ROWS = 32
+# With fewer multiplications, oneDNN's cost for each call and each new shape outweighs its gain.
+LEAST_WORK = 1 << 25
+
+
+def route_linears(module: nn.Module) -> None:
+    """Its layers call `linear` from now on."""
+    for layer in _layers(module):
+        layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
 
 
 def pack_linears(module: nn.Module) -> None:
@@ -13,18 +22,48 @@ def pack_linears(module: nn.Module) -> None:
 
     Call it again whenever the weights change. It holds a second copy of them.
     """
-    for layer in module.modules():
-        if type(layer) is nn.Linear and supports(layer.weight):
-            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_ROWS)
-            layer.forward = partial(linear, packed, layer.bias)  # type: ignore[method-assign]
+    for layer in _layers(module):
+        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_ROWS)
+        layer.forward = partial(_product, weight=packed, bias=layer.bias)  # type: ignore[method-assign]
 
 
-def supports(weight: Tensor) -> bool:
-    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch's `linear`, on any device and in any type."""
+    if weight.dtype == torch.float32 and rows.numel() * len(weight) >= LEAST_WORK and _supports(weight):
+        return _Linear.apply(rows, weight, bias)
+    return nn.functional.linear(rows, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        return _product(rows, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), flat = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1])
+        return (
+            _product(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            _product(flat.T, rows.reshape(len(flat), -1).T) if ctx.needs_input_grad[1] else None,
+            flat.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def _layers(module: nn.Module) -> list[nn.Linear]:
+    return [layer for layer in module.modules() if type(layer) is nn.Linear and _supports(layer.weight)]
+
+
+def _supports(weight: Tensor) -> bool:
+    if not weight.is_cpu or not torch.backends.mkldnn.is_available():
         return False
     return weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def linear(weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
-    """Without a gradient."""
+def _forward(layer: nn.Linear, rows: Tensor) -> Tensor:
+    return linear(rows, layer.weight, layer.bias)
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")

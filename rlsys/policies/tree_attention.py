@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlsys.policies.attention import LayerRule
+from rlsys.policies.attention import LayerRule, widened
 from rlsys.policies.tree import PrefixTree
 
 # Larger blocks waste work on masked pairs; smaller ones launch more kernels.
@@ -70,8 +70,9 @@ class _Blockwise(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], rule: LayerRule) -> Tensor:
         # Node by node, [nodes, heads, size], so that a gather copies whole rows.
         key, value = (part.transpose(0, 1).contiguous() for part in (key, value))
-        results = [_attend(*_gather(block, query, key, value), block, rule) for block in blocks]
-        output = torch.cat([part.flatten(0, 1).transpose(0, 1) for part, _ in results])
+        whole = [widened(part) for part in (query, key, value)]
+        results = [_attend(*_gather(block, *whole), block, rule) for block in blocks]
+        output = torch.cat([part.flatten(0, 1).transpose(0, 1) for part, _ in results]).to(value.dtype)
         ctx.save_for_backward(query, key, value, output)
         ctx.blocks, ctx.rule, ctx.normalizers = blocks, rule, [normalizer for _, normalizer in results]
         return output
@@ -79,7 +80,8 @@ class _Blockwise(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output = ctx.saved_tensors
+        dtype = grad.dtype
+        query, key, value, output, grad = map(widened, (*ctx.saved_tensors, grad))
         # A prefix gathers gradient from many blocks, which bf16 would round away.
         wide = torch.promote_types(key.dtype, torch.float32)
         query_grad = torch.empty_like(query)
@@ -96,14 +98,8 @@ class _Blockwise(torch.autograd.Function):
                 grads = _FLASH_BACKWARD(own_grad, *inputs, own, normalizer, 0.0, False, **options)
             query_grad[:, block.queries] = grads[0].flatten(0, 1)
             for total, part in zip((key_grad, value_grad), grads[1:], strict=True):
-                total.index_add_(0, block.keys, part.sum(1, dtype=wide).transpose(0, 1))
-        return (
-            query_grad,
-            key_grad.to(key.dtype).transpose(0, 1),
-            value_grad.to(value.dtype).transpose(0, 1),
-            None,
-            None,
-        )
+                total.index_add_(0, block.keys, part.permute(2, 0, 1, 3).sum(2, dtype=wide))
+        return query_grad.to(dtype), *(x.to(dtype).transpose(0, 1) for x in (key_grad, value_grad)), None, None
 
 
 def _gather(block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:

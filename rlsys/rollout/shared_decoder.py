@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlsys.policies.attention import LayerRule
+from rlsys.policies.attention import LayerRule, widened
 from rlsys.policies.policy import Policy
 from rlsys.policies.tree import PrefixTree, split_by_budget
 from rlsys.rollout.prefill import prefill
@@ -66,6 +66,7 @@ class SharedDecoder:
 
     def _remember(self, places: list[Tensor], layer: nn.Module, pair: list[Tensor]) -> list[Tensor]:
         nodes, prompts, positions = places
+        pair = [widened(part) for part in pair]
         if layer not in self._layers:
             self._layers[layer] = _LayerCache(
                 [part.new_zeros(len(self._prompts), len(part), self._longest, part.shape[-1]) for part in pair],
@@ -85,10 +86,10 @@ class SharedDecoder:
         own_key, own_value = (part[:, :, first : self._written] for part in cache.own)
         shared_key, shared_value = cache.shared
 
-        query = query.transpose(0, 1).unflatten(1, (len(key), -1))  # [rows, key heads, heads each, size]
+        query = widened(query).transpose(0, 1).unflatten(1, (len(key), -1))  # [rows, key heads, heads each, size]
         shared_scores = rule.scores(self._by_prompt(query), shared_key).add_(self._unseen(rule.window))
         scores = torch.cat([self._by_row(shared_scores), rule.scores(query, own_key)], -1)
-        weights = scores.softmax(-1).to(value.dtype)
+        weights = scores.softmax(-1).to(own_value.dtype)
         from_shared = self._by_row(self._by_prompt(weights[..., : self._longest]) @ shared_value)
         return (from_shared + weights[..., self._longest :] @ own_value).flatten(1, 2)
 

@@ -10,7 +10,7 @@ from rlsys import RunError
 from rlsys.config.schema import OptimizerConfig
 from rlsys.learner.learning_rate import learning_rate
 from rlsys.learner.storage import export_model
-from rlsys.policies import head, weights
+from rlsys.policies import head, onednn, weights
 from tests import plain, tiny
 from tests.local import RL_PRESETS, LocalJob, compare_with_plain, random_rewards
 
@@ -22,6 +22,7 @@ PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def small_pieces(monkeypatch):
     monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 5 * len(tiny.TOKENS))
     monkeypatch.setattr(weights, "BUCKET_BYTES", 20_000)
+    monkeypatch.setattr(onednn, "LEAST_WORK", 20_000)  # some of a tiny model's products then go each way
 
 
 @STAGES

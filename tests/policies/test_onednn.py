@@ -1,0 +1,34 @@
+"""Products through oneDNN, against torch's own in float64."""
+
+from itertools import product
+
+import pytest
+import torch
+
+from rlsys.policies import onednn
+
+ROWS = {
+    "plain": lambda: torch.randn(7, 12),
+    "one": lambda: torch.randn(12),
+    "batched": lambda: torch.randn(2, 5, 12),
+    "transposed": lambda: torch.randn(12, 7).T,
+    "strided": lambda: torch.randn(14, 30)[::2, 3:27:2],
+    "repeated": lambda: torch.randn(1, 12).expand(7, -1),
+}
+
+
+@pytest.mark.parametrize("layout", ROWS)
+@pytest.mark.parametrize("wanted", [flags for flags in product([True, False], repeat=3) if any(flags)], ids=str)
+def test_values_and_gradients_in_any_layout(monkeypatch, layout, wanted):
+    monkeypatch.setattr(onednn, "LEAST_WORK", 1)
+    torch.manual_seed(0)
+    inputs = ROWS[layout](), torch.randn(11, 12)[:9], torch.randn(9)
+    ours = [x.requires_grad_(flag) for x, flag in zip(inputs, wanted, strict=True)]
+    exact = [x.detach().double().requires_grad_(x.requires_grad) for x in ours]
+    result, expected = onednn.linear(*ours), torch.nn.functional.linear(*exact)
+    assert result.grad_fn.name() == "_LinearBackward"
+    grad = torch.randn(result.shape)
+    result.backward(grad), expected.backward(grad.double())
+    torch.testing.assert_close(
+        [result, *(x.grad for x in ours)], [expected, *(x.grad for x in exact)], check_dtype=False, atol=1e-5, rtol=1e-5
+    )
