@@ -1,5 +1,6 @@
 """Matrix products on a CPU through oneDNN. In float32 torch calls MKL, which on an AMD CPU can be half as fast."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 
 _TYPICAL_ROWS = 32
 # With fewer multiplications, oneDNN's cost for each call and each new shape outweighs its gain.
-LEAST_WORK = 1 << 25
+# On Intel's CPUs there is none unless the weights are packed: MKL trains about a quarter faster.
+LEAST_WORK = 1 << 25 if "AMD" in str(torch.cpu.get_capabilities().get("cpu_name")) else math.inf
 
 
 def route_linears(module: nn.Module) -> None:
