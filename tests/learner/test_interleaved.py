@@ -8,12 +8,10 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from torch.multiprocessing import spawn
 
 from rlsys import InputError
 from rlsys.config import Config
 from rlsys.data.dataset import demonstration
-from rlsys.learner.engine import Rendezvous
 from rlsys.learner.storage import export_model
 from rlsys.plan import make_plan
 from rlsys.rewards.arguments import Offer
@@ -21,6 +19,7 @@ from rlsys.rollout.worker import RolloutWorker
 from rlsys.trajectory import TEXT, VISUAL
 from tests import drawing, plain, tiny
 from tests.local import RL_PRESETS, LocalJob, random_rewards, requests_for
+from tests.ranks import on_two_ranks
 
 BEGIN, END = (tiny.TOKENS.index(token) for token in (drawing.BEGIN, drawing.END))
 
@@ -92,11 +91,10 @@ def test_bits_are_drawn_with_their_probabilities(configure_drawing):
     assert greedy.trajectories[0].segments[0].steps[VISUAL].choices[0].tolist() == every.argmax(-1).tolist()
 
 
-def the_gradient_is_that_of_the_plain_formula(rank, store, configs):
-    torch.set_num_threads(1)
+def the_gradient_is_that_of_the_plain_formula(rendezvous, configs):
     for config in configs:
         plan = make_plan(config)
-        job = LocalJob(plan.config, Rendezvous(store, rank, 2))
+        job = LocalJob(plan.config, rendezvous)
         prompts, groups = generate(job.rollout, plan, 3)
         job.train(groups, random_rewards(groups, 0))
         # The same groups are now stale, so their ratios are against the sampler's.
@@ -129,7 +127,7 @@ def the_gradient_is_that_of_the_plain_formula(rank, store, configs):
         plain.assert_same_state(ours, {(name, "exp_avg"): parameter.grad for name, parameter in named.items()})
 
 
-def test_two_ranks_give_the_plain_gradient_with_some_bits_clipped(configure_drawing, tmp_path):
+def test_two_ranks_give_the_plain_gradient_with_some_bits_clipped(configure_drawing):
     common = ("optimizer={beta1: 0, max_grad_norm: 0}", "algorithm.reference.beta=0.5", "model.micro_batch_tokens=20")
     configs = [
         configure_drawing(
@@ -137,7 +135,7 @@ def test_two_ranks_give_the_plain_gradient_with_some_bits_clipped(configure_draw
         )
         for stage, payload, bits in [(0, "logits", 3), (2, "logits", 1024), (3, "hidden", 3)]
     ]
-    spawn(the_gradient_is_that_of_the_plain_formula, (str(tmp_path / "store"), configs), nprocs=2)
+    on_two_ranks(the_gradient_is_that_of_the_plain_formula, configs)
 
 
 @pytest.mark.parametrize("name", RL_PRESETS)

@@ -2,25 +2,21 @@
 
 import itertools
 
-import torch
-from torch.multiprocessing import spawn
-
 from rlsys.files import digest
-from rlsys.learner.engine import Rendezvous
 from rlsys.learner.shares import owned
 from tests import plain, tiny
 from tests.local import LocalJob, compare_with_plain, random_rewards
+from tests.ranks import on_two_ranks
 
 OFFLOADS = ["{zero_stage: 2, offload: optimizer}", "{zero_stage: 3, offload: all}"]
 
 
-def two_ranks_make_the_plain_update(rank, store, cases):
-    torch.set_num_threads(1)
+def two_ranks_make_the_plain_update(rendezvous, cases):
     for config, prompts in cases:
-        compare_with_plain(config, Rendezvous(store, rank, 2), prompts)
+        compare_with_plain(config, rendezvous, prompts)
 
 
-def test_two_ranks_make_the_plain_update(configure, configure_world, instructed, tmp_path):
+def test_two_ranks_make_the_plain_update(configure, configure_world, instructed):
     cases = []
     for stage in range(4):
         common = [f"cluster.learner.zero_stage={stage}", "model.micro_batch_tokens=14"]
@@ -35,13 +31,12 @@ def test_two_ranks_make_the_plain_update(configure, configure_world, instructed,
             (configure_world(*common, *instructed, "model.activation_checkpointing=true"), 2),
         ]
     cases += [(configure(f"cluster.learner={layout}"), 3) for layout in OFFLOADS]
-    spawn(two_ranks_make_the_plain_update, (str(tmp_path / "store"), cases), nprocs=2)
+    on_two_ranks(two_ranks_make_the_plain_update, cases)
 
 
-def two_ranks_restore_skip_and_save(rank, store, configs, checkpoint, counters, expected):
-    torch.set_num_threads(1)
+def two_ranks_restore_skip_and_save(rendezvous, configs, checkpoint, counters, expected):
     for number, config in enumerate(configs):
-        job = LocalJob(config, Rendezvous(store, rank, 2))
+        job = LocalJob(config, rendezvous)
         job.learner.restore(checkpoint, counters)
         plain.assert_same_state(job.state(), expected, tolerance=0)
         groups = job.rollout.generate(tiny.requests(2))
@@ -64,7 +59,7 @@ def test_a_checkpoint_moves_between_ranks_and_stages_and_all_ranks_skip_together
         for stage in range(4)
         for precision in ("fp32", "bf16")
     ]
-    spawn(two_ranks_restore_skip_and_save, (str(tmp_path / "store"), configs, tmp_path, counters, expected), nprocs=2)
+    on_two_ranks(two_ranks_restore_skip_and_save, configs, tmp_path, counters, expected)
     for number in range(len(configs)):
         job.learner.restore(tmp_path / str(number), counters)
         plain.assert_same_state(job.state(), expected, tolerance=0)

@@ -7,11 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.multiprocessing import spawn
 
 import rlsys
 from rlsys.data.dataset import demonstration
-from rlsys.learner.engine import Rendezvous
 from rlsys.learner.storage import export_model
 from rlsys.model_files import locate_model
 from rlsys.plan import make_plan
@@ -20,6 +18,7 @@ from rlsys.policies.loading import load_policy
 from rlsys.rollout.worker import RolloutWorker
 from tests import plain, seeing, tiny
 from tests.local import LocalJob, requests_for
+from tests.ranks import on_two_ranks
 
 
 def compare_with_whole_model(config, rendezvous=None, rows=slice(None)):
@@ -81,20 +80,19 @@ def test_log_probabilities_and_gradients_are_the_whole_models(configure_seeing, 
     )
 
 
-def two_ranks(rank, store, configs):
-    torch.set_num_threads(1)
+def two_ranks(rendezvous, configs):
     for config in configs:
-        compare_with_whole_model(config, Rendezvous(store, rank, 2), slice(2))
+        compare_with_whole_model(config, rendezvous, slice(2))
 
 
-def test_an_image_on_one_rank_only(configure_seeing, tmp_path):
+def test_an_image_on_one_rank_only(configure_seeing):
     cases = [
         (2, "model.train_vision=true"),
         (3, "model.train_vision=true"),
         (3, "algorithm={name: sft, reference: {beta: 0}}"),
     ]
     configs = [configure_seeing("qwen2_vl", f"cluster.learner.zero_stage={stage}", other) for stage, other in cases]
-    spawn(two_ranks, (str(tmp_path / "store"), configs), nprocs=2)
+    on_two_ranks(two_ranks, configs)
 
 
 @pytest.mark.parametrize("trained", [False, True])
