@@ -33,7 +33,8 @@ def main() -> None:
         # In a thread, so that a driver which finds bad input need not wait for Ray.
         threading.Thread(target=_hold, args=(pipe, store_bytes), daemon=True).start()
         sys.stdin.read()
-    os._exit(0)
+    # That thread may have started a process since the clean-up. This ends it and us at once, so no more can follow.
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def usable_cores() -> int:

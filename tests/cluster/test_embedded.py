@@ -1,4 +1,5 @@
 import multiprocessing
+import sys
 import time
 
 import psutil
@@ -8,6 +9,7 @@ import ray
 from rlsys import RunError
 from rlsys.cluster.connection import connect
 from rlsys.cluster.embedded import embedded_ray
+from rlsys.cluster.tether import tethered
 from tests.nodes import until
 
 
@@ -42,3 +44,33 @@ def test_a_start_that_is_given_up_leaves_no_process():
         until(lambda: len(started()) > 3, 120)  # Ray's first, beside the head's process and the fork server
         processes = started()
     assert not psutil.wait_procs(processes, timeout=30)[1] and not started()
+
+
+LATE_START = """
+import subprocess
+from rlsys.cluster import head
+
+def start_late(home, remove=head.shutil.rmtree, **options):
+    remove(home, **options)
+    print(subprocess.Popen(["sleep", "30"]).pid, flush=True)
+
+head._hold, head.shutil.rmtree = lambda *_: None, start_late
+head.main()
+"""
+
+
+def test_a_process_that_starts_after_the_heads_clean_up_ends_too(tmp_path):
+    with (
+        (tmp_path / "pid").open("w") as output,
+        tethered([sys.executable, "-c", LATE_START, "0", "0"], stdout=output),
+    ):
+        pass
+    pid = int((tmp_path / "pid").read_text())
+
+    def ended():
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    until(ended, 10)
