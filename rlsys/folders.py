@@ -1,7 +1,9 @@
-"""Listing a user's folder: the files that they put there, without what their tools left behind."""
+"""Finding users' files: those of a folder, without what tools left there, and one by a name in any Unicode form."""
 
 import os
+import unicodedata
 from collections import deque
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -57,6 +59,30 @@ def users_files(folder: Path) -> list[Path]:
         pending.extendleft(entry for entry in entries if not entry.is_symlink())
         pending.extend(entry for entry in entries if entry.is_symlink())
     return sorted(files)
+
+
+def as_on_disk(path: Path) -> Path:
+    """`path` as the file system spells it, or unchanged if there is no such file.
+
+    An accented letter is one code point or two. macOS takes either for the other and Linux does not, so names that
+    were listed on one and copied to the other look the same and differ.
+    """
+    return next(_spellings(path), path)
+
+
+def _spellings(path: Path) -> Iterator[Path]:
+    """The existing paths that differ from `path` in Unicode form at most, starting with `path` itself."""
+    if os.path.exists(path):  # noqa: PTH110 (it never raises)
+        yield path
+    if str(path).isascii():
+        return
+    composed = unicodedata.normalize("NFC", path.name)
+    decomposed = unicodedata.normalize("NFD", path.name)
+    for parent in _spellings(path.parent):
+        # The two usual forms come first, since listing a large folder for each of its files would be slow.
+        yield from filter(os.path.exists, (parent / composed, parent / decomposed))
+        if not decomposed.isascii() and os.access(parent, os.R_OK):
+            yield from (entry for entry in parent.glob("*") if unicodedata.normalize("NFC", entry.name) == composed)
 
 
 def _entries(folder: Path) -> list[Path]:

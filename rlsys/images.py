@@ -4,20 +4,45 @@ import base64
 import binascii
 import io
 import os
+import struct
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from rlsys.contents import content_key
+from rlsys.folders import as_on_disk
 from rlsys.trajectory import Picture
 
 TAG = "<image>"
-MOST_PIXELS = 64_000_000
+MOST_PIXELS = 250_000_000  # phones take photos of 200 million
 _LONGEST_PATH, _LONGEST_NAME = 1024, 255
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+_JPEG_START = b"\xff\xd8\xff"
+# By EXIF orientation, what turns the stored pixels upright.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow's guard against decompression bombs warns from 89 million pixels. It has only this setting for the whole
+# process, which also holds where a model's image processor crops.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+
+
+def image_suffixes() -> list[str]:
+    """The file name endings of the formats that are read, such as `.jpg` and `.jfif`."""
+    return sorted(suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS)
 
 
 def pictures_of(value: Any, folder: Path) -> list[Picture]:
@@ -27,26 +52,25 @@ def pictures_of(value: Any, folder: Path) -> list[Picture]:
 
 
 def open_picture(picture: Picture) -> Image.Image:
-    """Upright, in RGB; what is transparent is white."""
-    content, name = _bytes(picture.source), picture.source if isinstance(picture.source, Path) else "the image's bytes"
+    """The picture upright, in RGB and without metadata. What is transparent is white."""
+    content = _bytes(picture.source)
+    name = picture.source if isinstance(picture.source, Path) else "the image's bytes"
     if content_key(content) != picture.key:
         raise ValueError(f"{name} has changed since the run started")
     try:
-        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
-        if image.width * image.height > MOST_PIXELS:
-            raise ValueError(f"{image.width} x {image.height} is over the limit of {MOST_PIXELS:,} pixels")
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):
-            image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))  # converting would clip it to white
-        elif image.mode in ("I", "F"):
-            raise ValueError("its pixels have no fixed range; save it with 8 or 16 bits, as a PNG")
-        if not image.has_transparency_data:
-            return image.convert("RGB")
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+        image = _decode(content)
+        # Not ImageOps.exif_transpose: it writes all tags anew, and fails on one of an unusual type.
+        if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+            image = image.transpose(turn)
+        image = _rgb_on_white(image)
     except Image.UnidentifiedImageError:
         raise ValueError(f"cannot read {name}: not one of {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise ValueError(f"cannot read {name}: it is over the limit of {MOST_PIXELS:,} pixels") from None
+    except (OSError, ValueError, SyntaxError, TypeError, struct.error) as error:
         raise ValueError(f"cannot read {name}: {error}") from None
+    image.info.clear()  # or an image processor would find the orientation, and turn it again
+    return image
 
 
 def source_of(item: Any, folder: Path) -> Path | bytes:
@@ -64,8 +88,44 @@ def source_of(item: Any, folder: Path) -> Path | bytes:
         raise ValueError(f"images are not downloaded; save {item:.80} beside the data")
     if len(item) > _LONGEST_PATH or max(map(len, item.split("/"))) > _LONGEST_NAME:
         raise ValueError('an image is too long for a path; write base64 as {"bytes": "..."} or as a data: URI')
-    path = folder / item.removeprefix("file://")
-    return path if os.path.exists(path) else folder / item.strip().replace("\\", "/")  # noqa: PTH110 (it never raises)
+    path = as_on_disk(folder / item.removeprefix("file://"))
+    if os.path.exists(path):  # noqa: PTH110 (it never raises)
+        return path
+    return as_on_disk(folder / item.strip().replace("\\", "/"))
+
+
+class _Jpeg(JpegImageFile):
+    def _read_dpi_from_exif(self) -> None:
+        """Nothing here needs the resolution, and Pillow takes a file for no JPEG if that is a very short text."""
+
+
+def _decode(content: bytes) -> Image.Image:
+    """Refuses an image that is too large by its header, before any pixel is decoded."""
+    stream = io.BytesIO(content)
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        image = _Jpeg(stream) if content.startswith(_JPEG_START) else Image.open(stream, formats=_FORMATS)
+    if image.width * image.height > MOST_PIXELS:
+        raise ValueError(f"{image.width} x {image.height} is over the limit of {MOST_PIXELS:,} pixels")
+    image.load()
+    return image
+
+
+def _orientation(image: Image.Image) -> int:
+    """The EXIF orientation. It is 1, upright, where the EXIF block has none or is unreadable, as viewers have it."""
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, struct.error):
+        return 1
+
+
+def _rgb_on_white(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))  # converting would clip it to white
+    elif image.mode in ("I", "F"):
+        raise ValueError("its pixels have no fixed range; save it with 8 or 16 bits, as a PNG")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 def _from_base64(text: str) -> bytes:

@@ -12,6 +12,7 @@ from rlsys.episodes import read_episode, read_manifest
 from rlsys.examples import digits
 from rlsys.examples.digits.data import prepare as prepare_digits
 from rlsys.plan import make_plan
+from rlsys.preparation import interleaved
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.vision.fsq import FSQCodec
 from tests import worlds
@@ -91,6 +92,28 @@ def test_the_digits_example_prepares_a_model_that_draws_with_a_trained_codec(tmp
         right, unwritten = np.mean([reward(*call) for call in calls], 0)
         assert right > 0.5 and unwritten == 0
     assert digits.variety([drawn[:1]] * 2) == [0, 0] and digits.variety([drawn[:1], drawn[1:2]])[0] > 0.1
+
+
+def test_an_image_codec_trains_on_the_pictures_alone_and_counts_them(tmp_path, capsys, monkeypatch):
+    pictures = {"photos/a.png": 10, "photos/b.JFIF": 20, "photos/deep/c.jpe": 30, "elsewhere/d.pgm": 40}
+    litter = ["photos/.Trashes/501/e.png", "photos/@eaDir/a.png/thumb.jpg", "photos/.ipynb_checkpoints/a.png"]
+    for name, grey in (pictures | dict.fromkeys(litter, 255)).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), grey).save(tmp_path / name)
+    (tmp_path / "photos/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "photos/album.png").mkdir()
+    (tmp_path / "photos/f.heic").touch()
+    trained = []
+    monkeypatch.setattr(interleaved, "train_codec", lambda make, pixels, *_, **__: trained.extend(pixels[:, 0, 0, 0]))
+    command = ["interleaved", "codec", str(tmp_path / "photos"), str(tmp_path / "codec")]
+    assert main(command) == 0
+    assert sorted(trained) == [10, 20, 30, 40]
+    printed = capsys.readouterr().out
+    assert "4 images in" in printed and "left out: .heic (1)" in printed
+
+    (tmp_path / "elsewhere").rename(tmp_path / "unmounted")
+    assert main(command) == 2
+    assert "linked is a link to" in capsys.readouterr().err
 
 
 def test_every_code_has_its_own_digits():

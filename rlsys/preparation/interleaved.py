@@ -1,6 +1,7 @@
 """An interleaved policy's codec, and its first model folder."""
 
 import tempfile
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from PIL import Image
 
 from rlsys.arrays import seeded
 from rlsys.config.interleaved import INTERLEAVED, InterleavedConfig
-from rlsys.errors import InputError
+from rlsys.errors import InputError, blaming
 from rlsys.files import new_folder
-from rlsys.images import open_picture, pictures_of
+from rlsys.folders import users_files
+from rlsys.images import image_suffixes, open_picture, pictures_of
 from rlsys.model_files import locate_model
 from rlsys.policies.interleaved import InterleavedPolicy, image_rule
 from rlsys.policies.loading import load_model
@@ -23,22 +25,42 @@ from rlsys.reporting.terminal import Terminal
 from rlsys.vision.bsq import BSQCodec
 from rlsys.vision.image_codec import BitCodec
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm")
-
 
 def codec(images: Path, destination: Path, *, size: int, patch: int, bits: int, channels: int, **training: Any) -> None:
-    """A tenth of the images, up to those that the preview needs, are held out."""
-    files = sorted(f for f in images.rglob("*") if f.suffix.lower() in _SUFFIXES and not f.name.startswith("."))
-    if not files:
-        raise InputError(f"{images} is not a folder with images ({', '.join(_SUFFIXES)})")
-    picks = np.random.default_rng(training["seed"]).permutation(len(files))[: max(1, MOST_BYTES // (3 * size**2))]
-    try:
-        opened = (open_picture(pictures_of(str(files[pick]), Path())[0]) for pick in picks)
-        pixels = np.stack([np.asarray(image.resize((size, size), Image.Resampling.BICUBIC)) for image in opened])
-    except ValueError as error:
-        raise InputError(str(error)) from None
-    apart, make = min(JUDGED, len(pixels) // 10), partial(BSQCodec, size, size, patch, bits, channels)
-    train_codec(make, pixels[apart:], pixels[:apart] if apart else None, destination, **training)
+    """Trains a BSQ codec on the pictures in a folder. A tenth, up to those that the preview needs, are held out."""
+    with blaming("IMAGES"):
+        files = _picture_files(images)
+        room = max(1, MOST_BYTES // (3 * size**2))
+        if len(files) > room:
+            Terminal().say(f"A random {room:,} of them fit in memory, and are used")
+        picks = np.random.default_rng(training["seed"]).permutation(len(files))[:room]
+        pixels = np.stack([_scaled(files[pick], size) for pick in picks])
+    held_out = min(JUDGED, len(pixels) // 10)
+    make = partial(BSQCodec, size, size, patch, bits, channels)
+    train_codec(make, pixels[held_out:], pixels[:held_out] if held_out else None, destination, **training)
+
+
+def _picture_files(folder: Path) -> list[Path]:
+    """The pictures in `folder` and below. Prints their count, and that of the other files."""
+    suffixes = image_suffixes()
+    files = users_files(folder) if folder.is_dir() else []
+    pictures = [file for file in files if file.suffix.lower() in suffixes]
+    if not pictures:
+        raise ValueError(f"{folder} is not a folder with images ({', '.join(suffixes)})")
+    # A link that leads nowhere may stand for a whole folder of pictures.
+    if broken := next((file for file in files if not file.suffix and not file.exists()), None):
+        raise ValueError(f"{broken} is a link to {broken.readlink()}, which is missing")
+    Terminal().say(f"{len(pictures):,} images in {folder}")
+    if others := Counter(file.suffix.lower() for file in files if file.suffix.lower() not in suffixes):
+        counts = ", ".join(f"{suffix or 'no ending'} ({count:,})" for suffix, count in others.most_common(5))
+        Terminal().say(f"Files of other types are left out: {counts}")
+    return pictures
+
+
+def _scaled(file: Path, size: int) -> np.ndarray:
+    """The picture in `file` as uint8 [size, size, 3]."""
+    (picture,) = pictures_of(str(file.absolute()), Path())
+    return np.asarray(open_picture(picture).resize((size, size), Image.Resampling.BICUBIC))
 
 
 def model(base: str, codec: str, destination: Path, *, begin_token: str, end_token: str, seed: int) -> None:

@@ -1,12 +1,15 @@
 import base64
 import io
 import shutil
+import struct
+import unicodedata
+import zlib
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from tokenizers import Tokenizer, processors
 
 from rlsys import InputError, images
@@ -66,6 +69,81 @@ def test_images_are_upright_and_in_eight_bits_on_white(tmp_path):
     assert opened(Image.new("RGB", (4, 2)), exif=exif).shape == (4, 2, 3)
     assert (opened(Image.new("RGBA", (2, 2))) == 255).all()
     assert (opened(Image.fromarray(np.full((2, 2), 257 * 100, np.uint16))) == 100).all()
+
+
+def read(source, folder=None):
+    return images.open_picture(images.pictures_of(source, folder)[0])
+
+
+def saved(image, kind, **options):
+    image.save(stream := io.BytesIO(), kind, **options)
+    return stream.getvalue()
+
+
+def exif_with_text_resolution(orientation, resolution):
+    """Packed here, since Pillow writes a resolution only as a fraction. A tag is: number, type, count, value."""
+    tags = [
+        struct.pack("<HHII", 0x0112, 3, 1, orientation),
+        struct.pack("<HHI4s", 0x011A, 2, len(resolution) + 1, resolution),
+        struct.pack("<HHII", 0x0128, 3, 1, 2),
+    ]
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + b"".join(tags) + bytes(4)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_applied_once_as_pillow_does(kind, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    content = saved(Image.open(io.BytesIO(PNG)), kind, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGB")
+    assert np.array_equal(read(content), expected)
+    assert np.array_equal(ImageOps.exif_transpose(read(content)), expected)  # as image processors do
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("resolution", [b"72", b"300", b"1", b""])
+def test_a_resolution_stored_as_text_does_not_matter(kind, resolution):
+    content = saved(Image.open(io.BytesIO(PNG)), kind, exif=exif_with_text_resolution(6, resolution))
+    unturned = Image.open(io.BytesIO(saved(Image.open(io.BytesIO(PNG)), kind))).convert("RGB")
+    assert np.array_equal(read(content), np.rot90(unturned, -1))
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("block", [b"no tags at all", b"II*\0", b"II*\0\xff\xff\0\0"])
+def test_a_damaged_exif_block_does_not_matter(kind, block):
+    assert read(saved(Image.new("RGB", (4, 2)), kind, exif=b"Exif\0\0" + block, dpi=(72, 72))).size == (4, 2)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [(9248, 6936), (12000, 9000), (16320, 12240)], ids=["64MP", "108MP", "200MP"])
+def test_a_phones_largest_photo_is_read(size):
+    image = read(saved(Image.new("L", size, 128), "JPEG"))
+    assert (image.size, image.getpixel((size[0] - 1, size[1] - 1))) == (size, (128, 128, 128))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("side", [16_000, 100_000])
+def test_a_larger_image_is_refused_by_its_header(side):
+    header = b"IHDR" + struct.pack(">II", side, side) + PNG[24:29]
+    with pytest.raises(ValueError, match="over the limit of 250,000,000 pixels"):
+        read(PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:])
+
+
+def test_a_photo_with_a_second_picture_inside_gives_the_first():
+    content = saved(Image.new("RGB", (4, 2), "white"), "MPO", save_all=True, append_images=[Image.new("RGB", (2, 2))])
+    assert np.array_equal(read(content), np.full((2, 4, 3), 255))
+
+
+@pytest.mark.parametrize("folder_form", ["NFC", "NFD"])
+@pytest.mark.parametrize("name", ["caf\u00e9 \u00e0", "cafe\u0301 a\u0300", "caf\u00e9 a\u0300"], ids=ascii)
+@pytest.mark.parametrize("written", ["NFC", "NFD"])
+def test_a_path_is_found_in_any_unicode_form(tmp_path, folder_form, name, written):
+    folder = tmp_path / unicodedata.normalize(folder_form, "사진") / "2024"
+    folder.mkdir(parents=True)
+    (folder / f"{name}.png").write_bytes(PNG)
+    for path in ("사진/2024/café à.png", "사진\\2024\\café à.png"):
+        assert np.array_equal(read(unicodedata.normalize(written, path), tmp_path), read(PNG))
 
 
 @pytest.mark.parametrize(
