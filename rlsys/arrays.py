@@ -29,6 +29,16 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def canonical(array: np.ndarray) -> np.ndarray:
+    """The same values in C order and the machine's byte order. Copies only an array that is laid out otherwise.
+
+    safetensors writes an array's memory as if it were so, and torch refuses other byte orders and negative strides.
+    """
+    # NumPy calls a reversed axis of length 1 contiguous.
+    is_reversed = any(stride < 0 for stride in array.strides)
+    return array.astype(array.dtype.newbyteorder("="), order="C", copy=is_reversed)
+
+
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """A view where the tensor is on the CPU. NumPy has no bfloat16, so its bits travel as uint16."""
     tensor = tensor.detach().cpu().contiguous()
@@ -36,8 +46,8 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:
-    """A view of the array. Writing to it would corrupt an object in the store."""
+    """A view of the array, where its layout is canonical. Writing to it would corrupt an object in the store."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="The given NumPy array is not writable")
-        tensor = torch.from_numpy(array)
+        tensor = torch.from_numpy(canonical(array))
     return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from rlsys.arrays import local_device, seeded
+from rlsys.arrays import local_device, seeded, to_tensor
 from rlsys.errors import InputError, RunError
 from rlsys.files import new_folder
 from rlsys.reporting.terminal import Terminal
@@ -44,9 +44,8 @@ def train_codec(
         for update in range(1, updates + 1):
             share = min(update / _WARMUP_UPDATES, (1 + math.cos(math.pi * (update - 1) / updates)) / 2)
             optimizer.param_groups[0]["lr"] = lr * share
-            pixels = (
-                torch.from_numpy(images[torch.randint(len(images), (batch,)).numpy()]).to(device).movedim(-1, 1) / 255
-            )
+            picks = torch.randint(len(images), (batch,)).numpy()
+            pixels = to_tensor(images[picks]).to(device).movedim(-1, 1) / 255
             loss = torch.nn.functional.mse_loss(codec(pixels), pixels)
             if not loss.isfinite():
                 raise RunError(f"the codec's loss is not finite at update {update}; lower --lr")
@@ -65,9 +64,9 @@ def train_codec(
 @torch.no_grad()
 def _preview(codec: Autoencoder, real: np.ndarray, folder: Path) -> float:
     """Draws images above their reconstructions, and returns the mean PSNR."""
-    parts = torch.from_numpy(real).movedim(-1, 1).split(_SHOWN)
+    parts = to_tensor(real).movedim(-1, 1).split(_SHOWN)
     made = torch.cat([codec(part) for part in parts]).clamp(0, 1).movedim(1, -1).numpy()
-    rows = np.concatenate([np.concatenate(list(own[:_SHOWN]), 1) for own in (real, made)])
+    rows = np.concatenate([np.concatenate(list(row[:_SHOWN]), 1) for row in (real, made)])
     scale = max(1, 96 // real.shape[1])
     Image.fromarray((rows * 255).round().astype(np.uint8).repeat(scale, 0).repeat(scale, 1)).save(folder / _PREVIEW)
     return float(metrics.psnr(made, real).mean())

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from rlsys.arrays import canonical, to_array
 from rlsys.config.interleaved import InterleavedConfig
 from rlsys.errors import InputError
 from rlsys.vision.bsq import BSQCodec
@@ -50,13 +51,13 @@ class BitCodec(CheckedCodec):
         bits, wanted = self._call("encode", self._inner.encode, pixels), (len(images), *self.shape)
         if not isinstance(bits, Tensor) or bits.shape != wanted or not ((bits == 0) | (bits == 1)).all():
             raise InputError(f"{self.KEY}: encode must return 0 and 1 as {list(wanted)}, and gave {described(bits)}")
-        return bits.to(torch.uint8).cpu().numpy()
+        return to_array(bits.to(torch.uint8))
 
     @torch.inference_mode()
     def decode(self, bits: np.ndarray) -> np.ndarray:
         """From [images, steps, bits] to float32 [images, height, width, 3] in [0, 1]."""
         if not len(bits):
             return np.empty((0, *self._size, 3), np.float32)
-        parts = torch.tensor(bits, device=self._device).long().split(_IMAGES_AT_ONCE)
+        parts = torch.tensor(canonical(bits), device=self._device).long().split(_IMAGES_AT_ONCE)
         made = [self._pixels("decode", self._call("decode", self._inner.decode, p), (len(p), 3)) for p in parts]
         return torch.cat(made).numpy()

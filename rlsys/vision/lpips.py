@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from rlsys.arrays import local_device
+from rlsys.arrays import local_device, to_tensor
 from rlsys.errors import InputError
 from rlsys.extras import missing_extra
 from rlsys.model_files import locate_model
@@ -60,7 +60,7 @@ class Lpips:
         """The distance of each frame of each video from the real one, [videos, frames]."""
         if min(real.shape[1:3]) < _SMALLEST:
             raise InputError(f"{_KEY}: LPIPS needs frames of {_SMALLEST} pixels or more, not {list(real.shape[1:3])}")
-        frames = torch.from_numpy(np.stack([real, *videos], 1)).float()
+        frames = to_tensor(np.stack([real, *videos], 1)).float()
         frames = ((frames - torch.tensor(_MEAN)) / torch.tensor(_DEVIATION)).movedim(-1, 2)
         return torch.stack([self._distances(frame.to(self._device)) for frame in frames], 1).double().cpu().numpy()
 

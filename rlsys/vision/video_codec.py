@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlsys.arrays import canonical, to_array, to_tensor
 from rlsys.config.world import WorldConfig
 from rlsys.errors import InputError
 from rlsys.vision.codec import CheckedCodec, described
@@ -37,7 +38,7 @@ class Codec(CheckedCodec):
         """From uint8 [frames, height, width, 3] each, to [videos, context codes] and [videos, frames - 1, codes]."""
         contexts, frames, size = [], [], max(1, 3 * _PIXELS_AT_ONCE // videos[0].size)
         for start in range(0, len(videos), size):
-            video = torch.from_numpy(np.stack(videos[start : start + size])).to(self._device).movedim(-1, 2) / 255
+            video = to_tensor(np.stack(videos[start : start + size])).to(self._device).movedim(-1, 2) / 255
             codes = self._call("tokenize", self._inner.tokenize, video.contiguous())
             wanted = [(len(video), 1), (len(video), video.shape[1] - 1)]
             parts = codes if isinstance(codes, tuple | list) else [codes]
@@ -47,15 +48,17 @@ class Codec(CheckedCodec):
                     f"[{len(video)}, 1, n] and [{len(video)}, {wanted[1][1]}, m], "
                     f"not {', '.join(map(described, parts))}"
                 )
-            contexts.append(codes[0][:, 0].cpu().numpy().astype(np.int32))
-            frames.append(codes[1].cpu().numpy().astype(np.int32))
+            contexts.append(to_array(codes[0][:, 0]).astype(np.int32))
+            frames.append(to_array(codes[1]).astype(np.int32))
         return np.concatenate(contexts), np.concatenate(frames)
 
     @torch.inference_mode()
     def decode(self, context: np.ndarray, anchor: np.ndarray, codes: np.ndarray) -> np.ndarray:
         """The frames after the anchor, from [videos, frames, codes] to [videos, frames, height, width, 3] in [0, 1]."""
         distinct, places = np.unique(codes, axis=0, return_inverse=True)
-        first, second, later = (torch.tensor(part, device=self._device).long() for part in (context, anchor, distinct))
+        first, second, later = (
+            torch.tensor(canonical(part), device=self._device).long() for part in (context, anchor, distinct)
+        )
         frames = torch.cat([second.expand(len(later), 1, -1), later], 1)
         video = self._call("detokenize", self._inner.detokenize, first.repeat(len(later), 1, 1), frames)
         wanted = (len(frames), frames.shape[1] + 1, 3)
