@@ -15,6 +15,7 @@ import numpy as np
 
 from rlsys.errors import RunError
 from rlsys.files import read_text
+from rlsys.folders import as_on_disk
 from rlsys.trajectory import Clip
 
 MANIFEST = "manifest.json"
@@ -22,6 +23,7 @@ SCHEMA_VERSION = 1
 TRAIN = "train"
 
 _MOST_BYTES = 8 << 30  # of one episode, unpacked
+_LARGEST_IN_FLOAT32 = 1 << 24  # it holds every whole number up to this
 _FIELDS: dict[str, tuple[type, ...]] = {
     "id": (str, int),
     "episode_id": (str, int),
@@ -51,7 +53,7 @@ class Case:
 @dataclass(frozen=True)
 class Episode:
     images: np.ndarray  # uint8 [frames, height, width, 3]
-    actions: np.ndarray  # float32 [frames, values]
+    actions: np.ndarray  # floats [frames, values]; row t leads to frame t + 1, and is NaN where it is not known
     instruction: str
 
 
@@ -129,10 +131,12 @@ def _case(entry: Any, folder: Path, dataset: str) -> Case:
             raise ValueError(f"{name} must be {wanted}, not {entry[name]!r:.80}" if name in entry else f"has no {name}")
     if not re.fullmatch("[0-9a-f]{64}", sha256 := entry["sha256"].strip().lower()):
         raise ValueError("sha256 must be 64 hexadecimal digits")
-    file = (folder / entry["file"].replace("\\", "/")).resolve()
+    file = as_on_disk(folder / entry["file"].replace("\\", "/")).resolve()
     if not file.is_relative_to(folder):
         raise ValueError(f"the file {entry['file']!r} leads outside {folder}")
     split = entry["split"].strip().lower()
+    if not split:
+        raise ValueError(f"the split is empty; write {TRAIN!r}, or the name of a held-out split")
     return Case(entry["id"], (dataset, str(entry["episode_id"])), split, file, sha256, entry["frames"])
 
 
@@ -148,11 +152,25 @@ def _episode(content: bytes) -> Episode:
         )
     if images.dtype != np.uint8 or images.ndim != 4 or images.shape[-1] != 3 or not images.size:
         raise ValueError(f"images must be uint8 [frames, height, width, 3], not {images.dtype} {list(images.shape)}")
-    if actions.dtype.kind not in "fiu" or actions.ndim != 2 or len(actions) != len(images) or not actions.size:
-        raise ValueError(f"actions must be numbers [{len(images)}, n], not {actions.dtype} {list(actions.shape)}")
-    if not np.isfinite(actions := actions.astype(np.float32)).all():
-        raise ValueError("an action is not finite")
     if instruction.dtype.kind not in "US" or instruction.size != 1:
         raise ValueError(f"the instruction must be one text, not {instruction.dtype} {list(instruction.shape)}")
     text = instruction.item()
-    return Episode(images, actions, text.decode() if isinstance(text, bytes) else text)
+    return Episode(
+        np.ascontiguousarray(images),
+        _actions(actions, len(images)),
+        text.decode() if isinstance(text, bytes) else text,
+    )
+
+
+def _actions(stored: np.ndarray, frames: int) -> np.ndarray:
+    """An episode's actions as floats [frames, values] in C order, from any type, byte order and memory order."""
+    rows = stored[:, None] if stored.ndim == 1 else stored
+    if rows.dtype.kind not in "biuf" or rows.ndim != 2 or len(rows) not in (frames, frames - 1) or not rows.shape[1]:
+        raise ValueError(
+            f"actions must be numbers [{frames}, n] or [{frames - 1}, n], not {stored.dtype} {list(stored.shape)}"
+        )
+    # Large ids, such as bit masks of buttons, would merge in float32.
+    has_large_ids = rows.dtype.kind in "iu" and (np.abs(rows.astype(np.float64)) > _LARGEST_IN_FLOAT32).any()
+    actions = np.full((frames, rows.shape[1]), np.nan, np.float64 if has_large_ids else np.float32)
+    actions[: len(rows)] = rows  # no frame follows the last, so its row is the one that may be absent
+    return actions

@@ -11,7 +11,7 @@ CHECKPOINT_FORMAT = 1
 WORLD_FORMAT = 1
 INTERLEAVED_FORMAT = 1
 CODEC_FORMAT = 1
-CACHE_FORMAT = 1  # part of each cached file's name, so another format is a miss
+CACHE_FORMAT = 2  # part of each cached file's name, so another format is a miss
 
 
 class Damaged(InputError):

@@ -1,6 +1,7 @@
 """The `world` section, and the part of it that is saved beside a model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,7 +37,8 @@ class WorldConfig:
     context_codes: int | None = option(None, "Classes of a context code, whose ids follow; likewise.", at_least=1)
     action_bins: int | None = option(None, "Bins of an action value. null: as saved, else 256.", at_least=2)
     action_ranges: list[list[float]] | None = option(
-        None, "A [low, high] for each action value. null: as saved, else those of the training episodes."
+        None,
+        "For each action value, [low, high] or three or more discrete values. null: as saved, else from the episodes.",
     )
     instruction_encoder: str | None = option(
         None, "A T5 model, by hub name or folder. null: as saved, else instructions are not read.", may_change=True
@@ -68,10 +70,22 @@ class Layout:
         return self.frame_codes + self.context_codes + self.action_bins
 
 
+def is_discrete(action_range: Sequence[float]) -> bool:
+    """Whether an entry of `action_ranges` lists values that each have a bin, as against a [low, high]."""
+    return len(action_range) > 2
+
+
 def check_world(world: WorldConfig) -> None:
-    for pair in world.action_ranges or ():
-        if len(pair) != 2 or not all(map(math.isfinite, pair)) or pair[0] > pair[1]:
-            raise InputError(f"world.action_ranges: each must be a finite [low, high], not {pair}")
+    for entry in world.action_ranges or ():
+        ascending = entry == (sorted(set(entry)) if is_discrete(entry) else sorted(entry))
+        if len(entry) < 2 or not all(map(math.isfinite, entry)) or not ascending:
+            raise InputError(
+                f"world.action_ranges: each must be a finite [low, high], or discrete values that ascend, not {entry}"
+            )
+        if world.action_bins and len(entry) > world.action_bins:
+            raise InputError(
+                f"world.action_ranges: lists {len(entry)} discrete values, and world.action_bins is {world.action_bins}"
+            )
     layers = world.instruction_layers
     if layers is not None and (not layers or min(layers) < 0 or len(set(layers)) < len(layers)):
         raise InputError(f"world.instruction_layers: must be different layers, counted from 0, not {layers}")

@@ -11,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from rlsys.arrays import canonical
 from rlsys.config.world import WorldConfig
 from rlsys.episodes import Case, Episode, read_episode, verified_bytes
 from rlsys.errors import InputError
@@ -28,8 +29,14 @@ class EncodedClip:
     instruction: str
     context: np.ndarray  # [context codes], from 0
     anchor: np.ndarray  # [codes a frame]
-    actions: np.ndarray  # float32 [horizon + 1, values]
+    actions: np.ndarray  # floats [horizon + 1, values]; the first row is unused, and may be NaN
     future: np.ndarray | None  # [horizon, codes a frame]
+
+
+@dataclass(frozen=True)
+class EncodedEpisode:
+    actions: np.ndarray  # of the whole episode, as in `Episode`
+    clips: list[EncodedClip]
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,9 @@ class Encoder:
     """Raises ValueError, with the file, for an episode that is unlike its manifest entry or unlike `first`."""
 
     def __init__(self, world: WorldConfig, codec: Codec, first: Case) -> None:
-        self._codec, self._first, episode = codec, first, read_episode(first.file, first.sha256)
+        self._codec = codec
+        self._first = first
+        episode = read_episode(first.file, first.sha256)
         self._shapes = _shapes(episode)
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlsys"
         self._folder = Path(world.cache or home) / "episodes"
@@ -62,16 +71,12 @@ class Encoder:
         self.fingerprint = codec.fingerprint(trial)
         self._mark = [CACHE_FORMAT, self.fingerprint, trial]
 
-    def clips(self, cases: Sequence[Case], cut: Cut) -> list[EncodedClip]:
-        for case in cases:
-            if not cut.starts(case):
-                raise ValueError(
-                    f"the case {case.id!r} has {case.frames} frames, and a horizon of {cut.horizon} needs "
-                    f"{cut.horizon + 2}"
-                )
-        return [clip for at in range(0, len(cases), _SHARD) for clip in self._shard(cases[at : at + _SHARD], cut)]
+    def encode(self, cases: Sequence[Case], cut: Cut) -> list[EncodedEpisode]:
+        """The cases' episodes, cut into clips of codes. Each must be long enough for one clip."""
+        shards = (cases[at : at + _SHARD] for at in range(0, len(cases), _SHARD))
+        return [episode for shard in shards for episode in self._shard(shard, cut)]
 
-    def _shard(self, cases: Sequence[Case], cut: Cut) -> list[EncodedClip]:
+    def _shard(self, cases: Sequence[Case], cut: Cut) -> list[EncodedEpisode]:
         key = json.dumps([self._mark, self._shapes, vars(cut), [(case.sha256, case.frames) for case in cases]])
         file = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()}.safetensors"
         if file.exists():
@@ -85,21 +90,31 @@ class Encoder:
                 instructions = json.loads(stored.metadata()["instructions"])
         except (SafetensorError, OSError) as error:
             raise InputError(f"world.cache: {file} is damaged ({error}); delete it") from None
-        places = [(c, start, text) for c, text in zip(cases, instructions, strict=True) for start in cut.starts(c)]
-        futures = arrays.get("future", [None] * len(places))
-        rows = zip(places, arrays["context"], arrays["anchor"], arrays["actions"], futures, strict=True)
-        return [EncodedClip(*place, *parts) for place, *parts in rows]
+        actions_by_case = np.split(arrays["actions"], np.cumsum([case.frames for case in cases])[:-1])
+        futures = arrays.get("future", [None] * len(arrays["context"]))
+        codes = zip(arrays["context"], arrays["anchor"], futures, strict=True)
+        episodes = []
+        for case, instruction, actions in zip(cases, instructions, actions_by_case, strict=True):
+            clips = []
+            for start in cut.starts(case):
+                context, anchor, future = next(codes)
+                clip_actions = actions[start : start + cut.horizon + 1]
+                clips.append(EncodedClip(case, start, instruction, context, anchor, clip_actions, future))
+            episodes.append(EncodedEpisode(actions, clips))
+        return episodes
 
     def _encode(self, cases: Sequence[Case], cut: Cut) -> tuple[dict[str, np.ndarray], list[str]]:
-        parts, instructions = [], []
+        """A shard's arrays and instructions. Codes have a row for each clip, and actions one for each frame."""
+        parts = []
+        instructions = []
         for case in cases:
             episode = self.episode(case)
+            _check_used_actions(case, episode.actions, cut)
             videos = [episode.images[start : start + cut.horizon + 2] for start in cut.starts(case)]
             # The seen frames go alone, so that no codec can let the future into them.
             context, anchor = self._codec.encode([video[:2] for video in videos])
-            actions = np.stack([episode.actions[start : start + cut.horizon + 1] for start in cut.starts(case)])
             future = {"future": self._codec.encode(videos)[1][:, 1:]} if cut.future else {}
-            parts.append({"context": context, "anchor": anchor[:, 0], "actions": actions} | future)
+            parts.append({"context": context, "anchor": anchor[:, 0], "actions": episode.actions} | future)
             instructions.append(episode.instruction)
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, instructions
 
@@ -107,19 +122,32 @@ class Encoder:
         episode = read_episode(case.file, case.sha256)
         if len(episode.images) != case.frames:
             raise ValueError(f"{case.file} has {len(episode.images)} frames, and the manifest says {case.frames}")
-        for name, own, usual in zip(("frames", "actions"), _shapes(episode), self._shapes, strict=True):
-            if own != usual:
-                raise ValueError(f"{case.file} has {name} of {list(own)}, and {self._first.file} of {list(usual)}")
+        for name, shape, usual in zip(("frames", "actions"), _shapes(episode), self._shapes, strict=True):
+            if shape != usual:
+                raise ValueError(f"{case.file} has {name} of {list(shape)}, and {self._first.file} of {list(usual)}")
         return episode
 
     def _write(self, file: Path, arrays: dict[str, np.ndarray], instructions: list[str]) -> None:
         partial = partial_name(file)
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            save_file(arrays, partial, {"instructions": json.dumps(instructions)})
+            save_file(
+                {name: canonical(array) for name, array in arrays.items()},
+                partial,
+                {"instructions": json.dumps(instructions)},
+            )
             partial.replace(file)
         except (OSError, SafetensorError) as error:
             raise InputError(f"world.cache: cannot write to {file.parent}: {error}") from None
+
+
+def _check_used_actions(case: Case, actions: np.ndarray, cut: Cut) -> None:
+    """Refuses NaN and infinity in the rows that lead to a predicted frame. Other rows may hold anything."""
+    used = np.array(cut.starts(case))[:, None] + np.arange(1, cut.horizon + 1)
+    bad_rows = used[~np.isfinite(actions[used]).all(-1)]
+    if bad_rows.size:
+        row = bad_rows.min()
+        raise ValueError(f"{case.file}: row {row} of actions, counted from 0, is not finite: {actions[row].tolist()}")
 
 
 def _shapes(episode: Episode) -> list[tuple[int, ...]]:

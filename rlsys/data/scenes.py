@@ -5,19 +5,30 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rlsys.config import Config
 from rlsys.config.world import WORLD, Layout, WorldConfig
+from rlsys.data.actions import (
+    bin_actions,
+    check_ids_apart,
+    check_in_ranges,
+    check_told_apart,
+    describe_bins,
+    fit_ranges,
+)
 from rlsys.data.dataset import Dataset
-from rlsys.data.encoding import Cut, EncodedClip, Encoder
+from rlsys.data.encoding import Cut, EncodedClip, EncodedEpisode, Encoder
 from rlsys.episodes import TRAIN, Case, read_manifest, refuse_overlap
 from rlsys.errors import InputError, blaming
 from rlsys.model_files import locate_model, model_fingerprint
 from rlsys.policies import memory
 from rlsys.policies.instructions import KEY, encode_instructions
 from rlsys.policies.model_config import context_length, read_config
+from rlsys.runs.folder import RunFolder
+from rlsys.runs.logs import METRICS
 from rlsys.trajectory import Clip, Instruction, Prompt, Scene
 from rlsys.vision.video_codec import Codec
 
@@ -25,50 +36,59 @@ _BACKGROUND_FRAMES = 101
 
 
 def load_scenes(config: Config, folder: Path) -> Dataset:
+    """The training and held-out prompts of the world model in `folder`, with `config.world` filled in."""
     codec = Codec(config.world, folder)
     world = WORLD.complete(config.world, folder, dict.fromkeys(("frame_codes", "context_codes"), codec.classes))
-    supervised = config.algorithm.supervised
+    train_cut = Cut(world.horizon, world.clip_stride, config.algorithm.supervised)
+    eval_cut = Cut(max(config.eval.horizons or [world.horizon]), None, config.algorithm.supervised)
     with blaming("data.train"):
-        train = _cases(config.data.train, TRAIN)
-        encoder = Encoder(world, codec, train[0])
+        train_cases = _cases(config.data.train, TRAIN)
+        kept_cases = _long_enough(train_cases, train_cut, config.data.short_episodes)
+        encoder = Encoder(world, codec, kept_cases[0])
     with blaming("data.eval"):
-        held_out = _cases(config.data.eval, config.data.eval_split) if config.data.eval else []
-        refuse_overlap(train, held_out)
-        tested = encoder.clips(held_out, Cut(max(config.eval.horizons or [world.horizon]), None, supervised))
+        eval_cases = _cases(config.data.eval, config.data.eval_split) if config.data.eval else []
+        refuse_overlap(train_cases, eval_cases)
+        held_out = encoder.encode(_long_enough(eval_cases, eval_cut, config.data.short_episodes), eval_cut)
     with blaming("data.train"):
-        trained = encoder.clips(train, Cut(world.horizon, world.clip_stride, supervised))
-        background = _background(encoder, train)
+        train = encoder.encode(kept_cases, train_cut)
+        background = _background(encoder, kept_cases)
+    fingerprints = {
+        "data.train": _fingerprint(train_cases),
+        "data.eval": _fingerprint(eval_cases),
+        "world.codec": encoder.fingerprint,
+        KEY: _encoder_fingerprint(world),
+    }
 
-    source = (
-        "as given or saved" if world.action_ranges else "of the training episodes, which is right only for a new model"
-    )
-    actions = np.concatenate([clip.actions[1:] for clip in trained])
-    world = replace(world, action_ranges=world.action_ranges or np.stack([actions.min(0), actions.max(0)], 1).tolist())
-    layout, clips = Layout.of(world), trained + tested
-    _check_codes(clips, layout)
-    told = (
-        encode_instructions(world.instruction_encoder, (c.instruction for c in clips))
-        if world.instruction_encoder
-        else {}
-    )
-    splits = [[_prompt(clip, layout, told) for clip in split] for split in (trained, tested)]
-    _check_model(folder, world, [split[0] for split in splits if split])
-    fingerprints = {"data.train": _fingerprint(train), "data.eval": _fingerprint(held_out)}
-    fingerprints |= {"world.codec": encoder.fingerprint, KEY: _encoder_fingerprint(world)}
-    notes = {"actions": f"{actions.shape[1]} values a frame, in {layout.action_bins} bins over the ranges {source}"}
-    return Dataset(replace(config, world=world), splits[0], splits[0], splits[1], fingerprints, background, notes)
+    stored_run = _stored_identity(config.run.dir)
+    train_actions = _actions(train)
+    ranges, origin = _action_ranges(world, stored_run, train_actions)
+    world = replace(world, action_ranges=ranges)
+    bins = Layout.of(world).action_bins
+    if not _is_resumed(stored_run, ranges, "data.train", fingerprints):
+        with blaming(f"world.action_ranges: the ranges {origin} do not fit data.train"):
+            check_in_ranges(train_actions, ranges)
+            check_told_apart(train_actions, ranges, bins)
+            if config.world.action_ranges and not WORLD.read(folder).action_ranges:  # saved ones cannot be changed
+                check_ids_apart(train_actions, ranges, bins)
+    if held_out and not _is_resumed(stored_run, ranges, "data.eval", fingerprints):
+        with blaming(f"world.action_ranges: the ranges {origin} do not fit data.eval"):
+            check_in_ranges(_actions(held_out), ranges)
 
-
-def bin_actions(actions: np.ndarray, ranges: Sequence[Sequence[float]], bins: int) -> np.ndarray:
-    """Each value's bin, from [..., values]. What lies outside its range goes to the first or the last."""
-    low, high = np.array(ranges, np.float64).T
-    return np.minimum(bins - 1, np.floor(bins * ((actions - low) / (high - low + 1e-8)).clip(0, 1))).astype(np.int32)
+    train_prompts, eval_prompts = _prompts(world, train, held_out)
+    _check_model(folder, world, [*train_prompts[:1], *eval_prompts[:1]])
+    notes = {"actions": describe_bins(train_actions, ranges, bins, origin)}
+    counts = {"training": (len(train), len(train_cases)), "held-out": (len(held_out), len(eval_cases))}
+    if drops := [f"{total - kept:,} of {total:,} {name}" for name, (kept, total) in counts.items() if kept < total]:
+        notes["dropped"] = f"{' and '.join(drops)} episodes, which are too short"
+    config = replace(config, world=world)
+    return Dataset(config, train_prompts, train_prompts, eval_prompts, fingerprints, background, notes)
 
 
 def with_shuffled_actions(prompts: Sequence[Prompt]) -> list[Prompt]:
     """Each with the actions of the next, the last with those of the first."""
     scenes = [prompt.scene for prompt in prompts if prompt.scene]
-    swapped = (replace(own, actions=other.actions) for own, other in zip(scenes, scenes[1:] + scenes[:1], strict=True))
+    donors = scenes[1:] + scenes[:1]
+    swapped = (replace(scene, actions=donor.actions) for scene, donor in zip(scenes, donors, strict=True))
     return [replace(p, tokens=_first_prefix(scene), scene=scene) for p, scene in zip(prompts, swapped, strict=True)]
 
 
@@ -85,10 +105,85 @@ def _cases(path: str, split: str | None) -> list[Case]:
     return [case for case in cases if case.split == wanted[0]]
 
 
-def _prompt(clip: EncodedClip, layout: Layout, told: Mapping[str, Instruction]) -> Prompt:
-    bins = bin_actions(clip.actions, layout.action_ranges, layout.action_bins)
-    actions, case = bins + layout.frame_codes + layout.context_codes, clip.case
-    scene = Scene(clip.context + layout.frame_codes, clip.anchor, actions, told.get(clip.instruction))
+def _long_enough(cases: Sequence[Case], cut: Cut, short_episodes: str) -> list[Case]:
+    """The cases that hold a clip. The others are refused or dropped, as `data.short_episodes` says."""
+    needed = f"a horizon of {cut.horizon} needs {cut.horizon + 2}"
+    kept = [case for case in cases if cut.starts(case)]
+    if cases and not kept:
+        longest = max(case.frames for case in cases)
+        raise ValueError(
+            f"the longest episode has {longest} frames, and {needed}, so data.short_episodes: drop leaves none"
+        )
+    if len(kept) < len(cases) and short_episodes == "refuse":
+        short = next(case for case in cases if not cut.starts(case))
+        raise ValueError(
+            f"the case {short.id!r} has {short.frames} frames, and {needed}; to leave out such episodes "
+            f"({len(cases) - len(kept):,} of {len(cases):,}), set data.short_episodes: drop"
+        )
+    return kept
+
+
+def _stored_identity(run_dir: str) -> Mapping[str, Any]:
+    """The identity of the run in `run_dir`. Empty if none has finished a step, since such a folder takes any config."""
+    run = RunFolder(run_dir)
+    record = run.record()
+    if record and (run.checkpoints.steps() or run.model.exists() or any(row["step"] for row in run.logs.read(METRICS))):
+        return record["identity"]
+    return {}
+
+
+def _is_resumed(
+    stored_run: Mapping[str, Any], ranges: list[list[float]], key: str, fingerprints: Mapping[str, str]
+) -> bool:
+    """Whether the run started with these ranges and with the episodes of `key`. It then goes on, however they fit."""
+    return stored_run.get("world.action_ranges") == ranges and stored_run.get(key) == {"content": fingerprints[key]}
+
+
+def _actions(episodes: Sequence[EncodedEpisode]) -> np.ndarray:
+    """The actions of whole episodes, as [rows, values]. No clip uses a first row, which is often padding."""
+    return np.concatenate([episode.actions[1:] for episode in episodes])
+
+
+def _action_ranges(
+    world: WorldConfig, stored_run: Mapping[str, Any], train_actions: np.ndarray
+) -> tuple[list[list[float]], str]:
+    """The ranges of this run, and in words where they come from."""
+    assert world.action_bins
+    values = train_actions.shape[1]
+    if world.action_ranges:
+        if len(world.action_ranges) != values:
+            raise InputError(
+                f"world.action_ranges: has {len(world.action_ranges)} ranges, for actions of {values} values"
+            )
+        return world.action_ranges, "as given or saved"
+    # Ranges of another shape are of another run, for which the run folder has the message.
+    stored_ranges = stored_run.get("world.action_ranges") or []
+    if len(stored_ranges) == values and stored_run["world.action_bins"] == world.action_bins:
+        return stored_ranges, "with which this run started"
+    return fit_ranges(train_actions, world.action_bins), "of the training episodes (right only for a new model)"
+
+
+def _prompts(
+    world: WorldConfig, train: Sequence[EncodedEpisode], held_out: Sequence[EncodedEpisode]
+) -> tuple[list[Prompt], list[Prompt]]:
+    """A prompt for each clip of the training episodes, and for each of the held-out ones."""
+    layout = Layout.of(world)
+    clips = [clip for episode in (*train, *held_out) for clip in episode.clips]
+    _check_codes(clips, layout)
+    instructions = {}
+    if world.instruction_encoder:
+        instructions = encode_instructions(world.instruction_encoder, (clip.instruction for clip in clips))
+    prompts = [_prompt(clip, layout, instructions) for clip in clips]
+    train_count = sum(len(episode.clips) for episode in train)
+    return prompts[:train_count], prompts[train_count:]
+
+
+def _prompt(clip: EncodedClip, layout: Layout, instructions: Mapping[str, Instruction]) -> Prompt:
+    case = clip.case
+    # Only the first row can be NaN, and its tokens never reach the model.
+    bins = bin_actions(np.nan_to_num(clip.actions), layout.action_ranges, layout.action_bins)
+    actions = bins + layout.frame_codes + layout.context_codes
+    scene = Scene(clip.context + layout.frame_codes, clip.anchor, actions, instructions.get(clip.instruction))
     return Prompt(
         f"{case.id}@{clip.start}" if clip.start else case.id,
         _first_prefix(scene),
@@ -112,8 +207,6 @@ def _background(encoder: Encoder, cases: Sequence[Case]) -> np.ndarray:
 
 
 def _check_codes(clips: Sequence[EncodedClip], layout: Layout) -> None:
-    if (values := clips[0].actions.shape[1]) != len(layout.action_ranges):
-        raise InputError(f"world.action_ranges: has {len(layout.action_ranges)} ranges, for actions of {values} values")
     frames = [codes.ravel() for clip in clips for codes in (clip.anchor, clip.future) if codes is not None]
     for key, parts in (("frame_codes", frames), ("context_codes", [clip.context for clip in clips])):
         codes = np.concatenate(parts)

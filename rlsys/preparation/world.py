@@ -26,7 +26,7 @@ def codec(
 ) -> None:
     rng = np.random.default_rng(training["seed"])
     try:
-        cases = read_manifest(episodes)
+        cases = [case for case in read_manifest(episodes) if case.frames]
         if not (train := [case for case in cases if case.train]):
             raise ValueError(f"{episodes} has no case whose split is {TRAIN!r}")
         images, others = _frames(train, rng), [case for case in cases if not case.train][: JUDGED // 2]
