@@ -3,6 +3,9 @@
 import re
 from collections.abc import Sequence
 
+# Where data sets commonly keep a row's images.
+IMAGE_COLUMNS = ("images", "image", "completion_images", "image_path", "image_paths", "file_name", "img")
+
 
 def plain_name(name: str) -> str:
     return re.sub(r"\s+", "_", name.strip("\ufeff").strip().lower())

@@ -1,13 +1,13 @@
 """Reading users' text files, and writing so that a kill at any moment leaves the old state or the new."""
 
-import codecs
+import io
 import json
 import os
 import shutil
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,39 +17,31 @@ PARTIAL = ".partial-"
 
 Digests = dict[str, dict[str, int]]  # by file name
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Yields the lines of a UTF-8, UTF-16 or UTF-32 file, each with the line end that it has there.
+
+    Raises ValueError with the cause.
+    """
+    number = 0
+    try:
+        with path.open("rb") as file:
+            lines = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), newline="")
+            for number, line in enumerate(lines, 1):
+                if "\0" in line:
+                    raise ValueError(f"{path}, line {number}: NUL bytes are not text; save the file as UTF-8")
+                yield line
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        # The file is decoded in blocks, so the fault may lie some lines ahead.
+        number += error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {number}: not valid Unicode text; save the file as UTF-8") from error
 
 
 def read_text(path: Path) -> str:
-    """The text of a UTF-8 file, or of any Unicode file with a byte-order mark. Raises ValueError with the cause."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    encoding = next((name for name, marks in _MARKS.items() if raw.startswith(marks)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not valid Unicode text; save the file as UTF-8") from error
-    if "\0" in text:
-        raise ValueError(f"{path} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_utf8(path: Path) -> bytes:
-    """`read_text` as bytes. A file that needs no change is never held as a string, which is up to 4 times as large."""
-    with suppress(OSError, UnicodeDecodeError):
-        raw, decoder = path.read_bytes(), codecs.getincrementaldecoder("utf-8")()
-        for start in range(0, len(raw), 1 << 20):
-            decoder.decode(raw[start : start + (1 << 20)], final=start + (1 << 20) >= len(raw))
-        if b"\0" not in raw and b"\r" not in raw and not raw.startswith(codecs.BOM_UTF8):
-            return raw
-    return read_text(path).encode()  # which has the message for a fault
+    """All of `read_lines`, as one string."""
+    return "".join(read_lines(path))
 
 
 def write_text(path: Path, text: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlsys.column_names import plain_name
 from rlsys.config.schema import DataConfig
-from rlsys.data.tables.sources import open_table, prompt_names
+from rlsys.data.tables.sources import image_names, open_table, prompt_names
 from rlsys.episodes import MANIFEST, read_manifest
 from rlsys.files import read_text
 from rlsys.images import source_of
@@ -23,7 +23,7 @@ def attachments(data: DataConfig, which: str) -> list[Path]:
     if _is_manifest(file := path / MANIFEST if path.is_dir() else path, data):
         return [file, *(file.parent / case.file.relative_to(file.parent.resolve()) for case in read_manifest(file))]
     table, images = open_table(data, which), list[Path]()
-    keys = ("image", "images", "completion_images", plain_name(data.image_column or "image"))
+    keys = image_names(data)
     for at in range(len(table)):
         if at >= _LOOKED_AT and not images and len(table) > 10 * _LOOKED_AT:
             break

@@ -6,10 +6,11 @@ import json
 import pickle
 import tracemalloc
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import rlsys
@@ -19,10 +20,11 @@ from rlsys.data import prompts
 from rlsys.data.order import PromptOrder
 from rlsys.data.tables import table
 from rlsys.data.tables.sources import open_table
+from rlsys.files import read_text
 from rlsys.plan import make_plan
 from tests import tiny
 
-CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1).filter(str.strip)
+CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"), min_size=1).filter(str.strip)
 ROWS = st.lists(
     st.fixed_dictionaries({"prompt": CELLS.map("q".__add__), "answer": CELLS | st.sampled_from(["007", "1.50", "NA"])}),
     min_size=1,
@@ -47,6 +49,8 @@ def read(path, role="train", **options):
 )
 def test_a_spreadsheet_reads_as_typed(tmp_path, rows, delimiter, encoding, ending, header, title, quoting):
     writer = csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator=ending, quoting=quoting)
+    # Before Python 3.13, the writer quotes a carriage return only if its own line ends have one.
+    assume(ending == "\r\n" or not any("\r" in cell for row in rows for cell in row.values()))
     writer.writerows([*title, header, ["", ""], *([row["prompt"], row["answer"]] for row in rows), []])
     (tmp_path / "rows.csv").write_bytes(text.getvalue().encode(encoding))
     assert read(tmp_path / "rows.csv") == rows
@@ -83,7 +87,11 @@ def test_anything_else_is_refused_with_the_files_name(tmp_path, name, start, res
         ("a.csv", "prompt,Answer,answer\n", "line 1: the column 'answer' stands twice"),
         ("a.csv", "question,answer\nwhat is stdin,input\na,b\n", "no header with the column"),
         ("a.csv", "Maths, prompt, v2\nprompt,answer,level\na,b,c\n", "line 1 or the next may be the header"),
-        ("a.tsv", "question\tanswer\n", "no header with the column 'prompt' or 'input'.*data.prompt_column"),
+        (
+            "a.tsv",
+            "question\tanswer\n",
+            "no header with the column 'prompt' or 'instruction' or 'input'.*data.prompt_column",
+        ),
         ("a.csv", 'prompt\n"[{""role"": oops"\n', "row 1 .*starts like JSON"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"} {', "row 2: not valid JSON .*line 2"),
         ("a.json", '{"prompt": ' + "[" * 70 + "]" * 70 + "}", "row 1: it is nested over the limit of 64"),
@@ -106,6 +114,79 @@ def test_numbers_and_messages_keep_their_form(tmp_path):
     assert read(tmp_path / "a.csv") == [{"id": "1", "prompt": "a, b", "answer": "007"}]
     (tmp_path / "a.csv").write_text(",prompt,answer,\n0,\"[{'role': 'user', 'content': 'a'}]\",,\n")
     assert read(tmp_path / "a.csv") == [{"prompt": [{"role": "user", "content": "a"}], "answer": None}]
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['"Hello" she said', "b"],
+        ['"never closed', "b"],
+        ['"quoted"', 'say "hi"'],
+        ['"opened', 'a 5" nail', 'closed"'],
+        ['"Hello, world"', '"a" and "b"'],
+    ],
+)
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path, prompts, ending):
+    rows = [{"prompt": prompt, "answer": "1"} for prompt in prompts]
+    with (tmp_path / "a.tsv").open("w", newline="") as file:
+        writer = csv.writer(file, delimiter="\t", quoting=csv.QUOTE_NONE, quotechar=None, lineterminator=ending)
+        writer.writerows([["prompt", "answer"], *(row.values() for row in rows)])
+    assert read(tmp_path / "a.tsv") == rows
+
+
+@pytest.mark.parametrize(
+    "prompts", [['"quoted"', "b"], ['"opened', "b", 'closed"'], ['"a ""b"" c"', '"Hello" she said']]
+)
+def test_a_tsv_that_reads_both_ways_is_refused_with_its_quote(tmp_path, prompts):
+    (tmp_path / "a.tsv").write_text("prompt\tanswer\na\t1\n" + "".join(f"{prompt}\t1\n" for prompt in prompts))
+    with pytest.raises(ValueError, match=r"""a\.tsv, line 3: cannot tell whether the quote at '"(quoted|opened|a )"""):
+        read(tmp_path / "a.tsv")
+
+
+@pytest.mark.parametrize("cell", ['"Hello" she said', '"quoted"', '"', "a\tb", "a\nb", "a\r\nb", "a\n\nb\n", "a, b"])
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
+def test_what_pandas_quoted_reads_as_it_was(tmp_path, name, cell):
+    separator = "\t" if name == "a.tsv" else ","
+    for row in ({"prompt": cell}, {"prompt": cell, "answer": "1"}, {"prompt": "a", "answer": cell}):
+        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC):
+            pandas.DataFrame([row, row]).to_csv(tmp_path / name, sep=separator, index=False, quoting=quoting)
+            assert read(tmp_path / name) == [row, row]
+
+
+def test_excel_quotes_commas_in_a_tsv(tmp_path):
+    (tmp_path / "a.tsv").write_bytes('prompt\tanswer\r\n"Hello, world"\t1\r\n'.encode("utf-16"))
+    assert read(tmp_path / "a.tsv") == [{"prompt": "Hello, world", "answer": "1"}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_unicode_with_a_mark_and_any_line_ends(tmp_path, encoding, ending):
+    prompt = "é\u2028\x85😀"
+    texts = {"a.jsonl": f'{{"prompt": "{prompt}"}}{ending}' * 2, "a.csv": ending.join(["prompt", prompt, prompt])}
+    for name, text in texts.items():
+        (tmp_path / name).write_bytes(f"\ufeff{text}".encode(encoding))
+        assert read_text(tmp_path / name) == text
+        assert read(tmp_path / name) == [{"prompt": prompt}] * 2
+
+
+@pytest.mark.parametrize(
+    ("last_line", "cause"), [("café".encode("cp1252"), "not valid Unicode text"), (b"a\0b", "NUL bytes are not text")]
+)
+def test_what_is_not_text_is_named_with_its_line(tmp_path, last_line, cause):
+    (tmp_path / "a.csv").write_bytes(b"prompt\n" + b"a row\n" * 5000 + last_line + b"\n")
+    with pytest.raises(ValueError, match=rf"a\.csv, line 5002: {cause}; save the file as UTF-8"):
+        read(tmp_path / "a.csv")
+
+
+def test_jsonl_takes_about_its_size_in_memory(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_bytes(f'{{"prompt": "😀{"a" * 500}"}}\r\n'.encode() * 20_000)
+    tracemalloc.start()
+    rows = open_table(DataConfig(str(path)), "train")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(rows) == 20_000 and peak < 1.5 * path.stat().st_size
 
 
 def test_a_folder_gives_the_shards_of_one_split(tmp_path):

@@ -2,99 +2,82 @@
 
 import json
 import re
+from array import array
 from collections.abc import Iterator
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow
-import pyarrow.compute
-
 from rlsys.data.tables import table
+from rlsys.data.tables.json_text import parse_json
 from rlsys.data.tables.table import Shard
-from rlsys.files import read_utf8
+from rlsys.files import read_lines, read_text
 
 _SPACE = re.compile(r"\s*")
-
-
-class Typed(float):
-    """A number such as 1.50, which reads as it was typed."""
-
-    text: str
-
-    def __repr__(self) -> str:
-        return self.text
+# Files that were joined end to end may each bring one.
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 def read(path: Path) -> Shard:
-    raw = read_utf8(path)
-    if raw[:1000].lstrip().startswith(b"["):
-        items = _items(path, raw.decode())
-        chunks = iter(lambda: list(islice(items, 10_000)), [])
-        rows = pyarrow.chunked_array((pyarrow.array(own, pyarrow.large_string()) for own in chunks), "large_string")
-        return Shard(str(path), path.parent, len(rows), lambda index: _parse(rows[index].as_py()), files=[path])
-    starts = np.fromiter(chain([0], (match.end() for match in re.finditer(b"\n", raw)), [len(raw)]), np.int64)
-    lines = pyarrow.LargeStringArray.from_buffers(len(starts) - 1, pyarrow.py_buffer(starts), pyarrow.py_buffer(raw))
-    kept = np.flatnonzero(pyarrow.compute.match_substring_regex(lines, r"[^\s\p{Z}]").to_numpy(zero_copy_only=False))
-    return Shard(
-        *(str(path), path.parent, len(kept)),
-        read=lambda index: _parse(lines[kept[index]].as_py().rstrip()),
-        line=lambda index: int(kept[index]) + 1,
-        files=[path],
-    )
+    """The rows of a file with one object a line, or with one list of objects."""
+    _, first_line = next(_filled_lines(path), (0, ""))
+    rows = _list_items(path) if first_line.startswith("[") else _filled_lines(path)
+    # One buffer of UTF-8 is as large as the file; strings take up to four times that.
+    content = bytearray()
+    offsets = array("q", [0])
+    line_numbers = array("q")
+    for number, text in rows:
+        content += text.encode()
+        offsets.append(len(content))
+        line_numbers.append(number)
+
+    def read_row(index: int) -> dict[str, Any]:
+        return _parse_row(content[offsets[index] : offsets[index + 1]].decode())
+
+    return Shard(str(path), path.parent, len(line_numbers), read_row, line_numbers.__getitem__, [path])
 
 
-def _items(path: Path, text: str) -> Iterator[str]:
-    def skip(at: int) -> int:
-        return _SPACE.match(text, at).end()  # type: ignore[union-attr]
+def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The number and text of each line that is not blank."""
+    for number, line in enumerate(read_lines(path), 1):
+        if text := line.lstrip(_BYTE_ORDER_MARK).strip():
+            yield number, text
 
-    decoder, at, row = json.JSONDecoder(), skip(text.index("[") + 1), 1
+
+def _list_items(path: Path) -> Iterator[tuple[int, str]]:
+    """The number and text of each item of the file's one list."""
+    text = read_text(path)
+    decoder = json.JSONDecoder()
+
+    def skip_space(position: int) -> int:
+        return _SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+    start = skip_space(text.index("[") + 1)
+    number = 1
     try:
-        while text[at : at + 1] != "]":
-            end = decoder.raw_decode(text, at)[1]
-            yield text[at:end]
-            if text[(at := skip(end)) : at + 1] not in (",", "]"):
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-            at, row = skip(at + 1) if text[at] == "," else at, row + 1
-        if skip(at + 1) < len(text):
-            raise json.JSONDecodeError("More follows the list", text, skip(at + 1))
+        while not text.startswith("]", start):
+            _, end = decoder.raw_decode(text, start)
+            yield number, text[start:end]
+            start = skip_space(end)
+            if text.startswith(",", start):
+                start = skip_space(start + 1)
+            elif not text.startswith("]", start):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, start)
+            number += 1
+        if (rest := skip_space(start + 1)) < len(text):
+            raise json.JSONDecodeError("More follows the list", text, rest)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}, row {row}: not valid JSON ({error})") from None
+        raise ValueError(f"{path}, row {number}: not valid JSON ({error})") from None
 
 
-def _parse(text: str) -> dict[str, Any]:
+def _parse_row(text: str) -> dict[str, Any]:
     if len(text) > table.MOST_ROW_BYTES:
         raise table.too_large(len(text))
     try:
-        # Files that were joined end to end may each bring a byte-order mark.
-        row = json.loads(text.lstrip("\ufeff"), object_pairs_hook=_without_repeats, parse_float=_number)
-        if "\\u" in text:
-            json.dumps(row, ensure_ascii=False).encode()
+        row = parse_json(text)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"not valid JSON ({error.msg}, column {error.colno}); write one whole object a line, or one list of objects"
         ) from None
-    except UnicodeEncodeError:
-        raise ValueError("holds half of a surrogate pair, which is not text") from None
-    except RecursionError:
-        raise ValueError(f"it is nested over the limit of {table.MOST_DEPTH} levels") from None
     if not isinstance(row, dict):
         raise ValueError(f"must be one JSON object, not a {type(row).__name__}")
     return row
-
-
-def _number(text: str) -> float:
-    if repr(number := float(text)) == text:
-        return number
-    typed = Typed(text)
-    typed.text = text
-    return typed
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} stands twice")
-    return result

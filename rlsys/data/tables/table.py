@@ -9,7 +9,8 @@ from typing import Any
 
 from rlsys.column_names import plain_names
 
-MOST_ROW_BYTES, MOST_DEPTH = 64 << 20, 64
+MOST_ROW_BYTES = 64 << 20
+MOST_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -22,43 +23,58 @@ class Row:
 
 @dataclass(frozen=True)
 class Shard:
+    """The rows of one file, as its format stores them."""
+
     name: str
     folder: Path
     size: int
     read: Callable[[int], dict[str, Any]]  # raises ValueError with the cause
     line: Callable[[int], int] = lambda index: index + 1
-    files: Sequence[Path] = ()
+    files: Sequence[Path] = ()  # all that another machine needs to read it
 
 
 class Table(Sequence[Row]):
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self.shards, self._ends = shards, list(accumulate(shard.size for shard in shards))
+    """The rows of `shards`, end to end. `decode` takes a row's cells by plain name, and gives its `values`."""
+
+    def __init__(self, shards: Sequence[Shard], decode: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        self.shards = shards
+        self._decode = decode
+        self._starts = list(accumulate((shard.size for shard in shards), initial=0))
 
     def __len__(self) -> int:
-        return self._ends[-1]
+        return self._starts[-1]
 
     def __getitem__(self, index: Any) -> Any:
-        at = bisect_right(self._ends, index)
-        shard = self.shards[at]
-        index -= self._ends[at] - shard.size
+        shard_index = bisect_right(self._starts, index) - 1
+        shard = self.shards[shard_index]
+        index -= self._starts[shard_index]
         line = shard.line(index)
         where = f"{shard.name}, row {index + 1}" + ("" if line == index + 1 else f" (line {line})")
         try:
-            values = shard.read(index)
-            _check_size(values)
-            names = plain_names(list(values))
+            cells = shard.read(index)
+            _check_size(cells)
+            names = plain_names(list(cells))
+            values = self._decode(dict(zip(names, cells.values(), strict=True)))
+            _check_size(values)  # JSON in a cell has levels of its own
+        except RecursionError:
+            raise ValueError(f"{where}: {_too_deep()}") from None
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
-        spellings = {given.strip(): name for given, name in zip(values, names, strict=True) if given.strip() != name}
-        return Row(where, dict(zip(names, values.values(), strict=True)), spellings, shard.folder)
+        spellings = {given.strip(): name for given, name in zip(cells, names, strict=True) if given.strip() != name}
+        return Row(where, values, spellings, shard.folder)
 
 
 def too_large(size: int) -> ValueError:
     return ValueError(f"it has {size >> 20:,} MiB, over the limit of {MOST_ROW_BYTES >> 20} for a row")
 
 
+def _too_deep() -> ValueError:
+    return ValueError(f"it is nested over the limit of {MOST_DEPTH} levels")
+
+
 def _check_size(row: dict[str, Any]) -> None:
-    level, size = list(row.values()), 0
+    level = list(row.values())
+    size = 0
     for _ in range(MOST_DEPTH):
         size += sum(len(item) for item in level if isinstance(item, str | bytes))
         nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
@@ -67,4 +83,4 @@ def _check_size(row: dict[str, Any]) -> None:
         if not nested:
             return
         level = [item for items in nested for item in items]
-    raise ValueError(f"it is nested over the limit of {MOST_DEPTH} levels")
+    raise _too_deep()

@@ -1,0 +1,45 @@
+"""Whether the quotes in a TSV enclose cells or belong to them.
+
+pandas and Excel quote a cell as in CSV. Databases, Google Sheets and "\\t".join(cells) quote nothing, and a cell of
+theirs may start with a quote. A file does not say which it is, so this looks for what only one of them writes.
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+_OPENING_QUOTE = re.compile(r'(?<![^\t\r\n])"')
+_QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"((?:[^"]++|"")*+)"(?![^\t\r\n])')
+_LINE = re.compile(r"[^\r\n]+")
+
+
+def quotes_enclose_cells(path: Path, text: str, header_line: int, fits_header: Callable[[list[str]], bool]) -> bool:
+    """`text` is the file from its header on. Raises ValueError where both readings are possible, and differ."""
+    first_quote = _OPENING_QUOTE.search(text)
+    if first_quote is None:
+        return True
+    line = header_line + len(re.findall(r"\r\n?|\n", text[: first_quote.start()]))
+    if line == header_line:
+        return True  # a writer that quotes all text
+    if not all(fits_header(match[0].split("\t")) for match in _LINE.finditer(text) if match[0].strip()):
+        return True  # some cell holds a tab or a line end
+
+    cells = _QUOTED_CELL.findall(text)
+    has_bare_quotes = text.count('"') > sum(cell.count('"') + 2 for cell in cells)
+    has_escaped_quotes = any('""' in cell or not cell for cell in cells)
+    if has_bare_quotes != has_escaped_quotes:
+        return has_escaped_quotes
+    if not has_bare_quotes and all(_needs_quotes(cell, text) for cell in cells):
+        return True
+    shown = text[first_quote.start() :][:40].splitlines()[0]
+    raise ValueError(
+        f"{path}, line {line}: cannot tell whether the quote at {shown!r} belongs to the text or encloses a cell; "
+        "save the file as JSONL or CSV, or with quotes around every cell and the header's names"
+    )
+
+
+def _needs_quotes(cell: str, text: str) -> bool:
+    """Whether a writer had a reason to quote `cell`, which holds no quote itself."""
+    if "\n" in cell or "\r" in cell:
+        return "\t" not in cell  # with tabs, its lines may as well be rows
+    return "," in cell and text.endswith(("\r", "\r\n"))  # Excel, with its line ends, quotes commas even here
