@@ -154,6 +154,12 @@ def test_what_pandas_quoted_reads_as_it_was(tmp_path, name, cell):
             assert read(tmp_path / name) == [row, row]
 
 
+def test_quotes_in_two_columns_of_a_tsv_do_not_join_rows(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tanswer\na\t"opened\nclosed"\t1\n')
+    with pytest.raises(ValueError, match=r"a\.tsv, line 2: cannot tell whether the quote at '\"opened'"):
+        read(tmp_path / "a.tsv")
+
+
 def test_excel_quotes_commas_in_a_tsv(tmp_path):
     (tmp_path / "a.tsv").write_bytes('prompt\tanswer\r\n"Hello, world"\t1\r\n'.encode("utf-16"))
     assert read(tmp_path / "a.tsv") == [{"prompt": "Hello, world", "answer": "1"}]

@@ -41,5 +41,5 @@ def quotes_enclose_cells(path: Path, text: str, header_line: int, fits_header: C
 def _needs_quotes(cell: str, text: str) -> bool:
     """Whether a writer had a reason to quote `cell`, which holds no quote itself."""
     if "\n" in cell or "\r" in cell:
-        return "\t" not in cell  # with tabs, its lines may as well be rows
+        return "\t" not in text  # with several columns, its lines all have the width of rows
     return "," in cell and text.endswith(("\r", "\r\n"))  # Excel, with its line ends, quotes commas even here
