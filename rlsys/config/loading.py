@@ -18,12 +18,14 @@ from rlsys.config.options import leaves
 from rlsys.config.paths import DATA_SUFFIXES, Kind, map_paths
 from rlsys.config.schema import Config, RewardConfig
 from rlsys.config.secrets import find_secrets, without_secrets
+from rlsys.config.yaml_values import parse_document, parse_override, type_of
 from rlsys.errors import InputError
 from rlsys.examples import recipes
 from rlsys.files import read_text
 
 _PRESET = "_preset"  # on a loaded algorithm section: the preset that filled it in
 _ONLY_RESOLVED_HAS = {"name", "clip_low", "clip_mode", "gamma"}  # options of parts that exclude each other
+_QUOTE_IT = "if it is meant as text, put it in quotes"
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -113,31 +115,36 @@ def _read(file: Path) -> DictConfig:
     except ValueError as error:
         raise InputError(str(error)) from None
     try:
-        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+        values = parse_document(text, Config)
+        if not isinstance(values, dict):
             raise InputError(f"{file}: a config is a YAML mapping, with keys such as model, data and rewards")
-        given = OmegaConf.create(text)
+        return OmegaConf.create(values)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error) else ""
+        if "\N{NO-BREAK SPACE}" in text:
+            hint += "; the file holds no-break spaces, which are no spaces to YAML"
         raise InputError(f"{file}{where}: not valid YAML: {getattr(error, 'problem', error)}{hint}") from None
     except RecursionError:
         raise InputError(f"{file}: is nested too deeply") from None
-    assert isinstance(given, DictConfig)
-    return given
 
 
 def _apply(given: DictConfig, override: str) -> list[str]:
     """Returns the keys that it set, with list indices written as in `rewards.0.fn`."""
-    key, equals, text = override.partition("=")
-    if not key or not equals:
+    parts = re.fullmatch(r"((?:\\=|[^=])+)=(.*)", override, re.DOTALL)  # OmegaConf's keys may hold `\=`
+    if not parts:
         raise InputError(f"{override!r} is not an override; write key=value, as in run.steps=20")
+    key, text = parts.groups()
     try:
-        given.merge_with_dotlist([override])
-        value = yaml.safe_load(text)
+        value = parse_override(key, text, Config)
+        OmegaConf.update(given, key, value)
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError, IndexError) as error:
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise InputError(f"{key}: cannot apply {override!r}: {cause}") from None
+        hint = f"; {_QUOTE_IT}" if isinstance(error, yaml.YAMLError) else ""
+        raise InputError(f"{key}: cannot apply {override!r}: {cause}{hint}") from None
+    except RecursionError:
+        raise InputError(f"{key}: is nested too deeply") from None
     key = re.sub(r"\[(\d+)\]", r".\1", key)
     return [f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key]
 
@@ -162,7 +169,7 @@ def _typed(given: DictConfig) -> Config:
 
 
 def _check_sections(given: dict[Any, Any], schema: Any, prefix: str) -> None:
-    """Refuses what OmegaConf would report without its key, or convert: a stop string `no` would become "False"."""
+    """Refuses what OmegaConf would report without its key, or let pass: the stop string `Q:` is a mapping to YAML."""
     for key, value in given.items():
         expected = schema.get(key)
         interpolated = isinstance(value, str) and value.startswith("${")
@@ -171,8 +178,9 @@ def _check_sections(given: dict[Any, Any], schema: Any, prefix: str) -> None:
             raise InputError(f"{prefix}{key}: must be {wanted}, not {value!r}")
         if prefix + str(key) in ("data.train", "data.eval") and isinstance(value, list):
             raise InputError(f"{prefix}{key}: takes one path; for several files, name a folder that holds them")
-        if prefix + str(key) == "rollout.stop" and not all(isinstance(text, str) for text in value):
-            raise InputError(f"rollout.stop: YAML reads this as {value}; put each string in quotes")
+        takes_texts = isinstance(value, list) and type_of(f"{prefix}{key}", Config) == list[str]
+        if takes_texts and not all(isinstance(text, str) for text in value):
+            raise InputError(f"{prefix}{key}: YAML reads this as {value}; put each string in quotes")
         if isinstance(expected, dict) and isinstance(value, dict):
             _check_sections(value, expected, f"{prefix}{key}.")
 
@@ -180,6 +188,8 @@ def _check_sections(given: dict[Any, Any], schema: Any, prefix: str) -> None:
 def _explain(error: OmegaConfBaseException, prefix: str = "") -> InputError:
     cause = "is required" if isinstance(error, MissingMandatoryValue) else str(error).partition("\n")[0]
     cause = re.sub(r"^Key '.*' not in '\w+'", "unknown key", cause)
+    if re.match(r"Cannot convert '\w+' to string|Incompatible value 'None' for field of type 'str'", cause):
+        cause += f"; {_QUOTE_IT}"
     return InputError(f"{prefix}{error.full_key or 'config'}: {cause}")
 
 
