@@ -10,13 +10,16 @@ from functools import lru_cache
 from typing import Literal
 
 from rlsys.rewards import maths_spans as spans
-from rlsys.rewards.maths_notation import Quantity, has_words, to_quantity, without_markup, without_unicode
+from rlsys.rewards.maths_notation import Quantity, has_words, to_quantity, with_plain_signs, without_markup
 from rlsys.rewards.maths_values import PLAIN_NUMBER, are_equal, same_text
 
 MAX_ANSWER_WORDS = 12  # more is an explanation, which no reply would repeat
 MAX_OFFERED = 20  # values in one list
 
-_VERDICT = re.compile(r"\b(yes|no|true|false)\b(?=\W*$|\**[.,;:!?/]| (?:or|and|yes|no|true|false)\b)", re.IGNORECASE)
+# As an answer, and not as in "no other factor".
+_VERDICT = re.compile(
+    r"\b(yes|no|true|false)\b(?=\W*$|\**[.,;:!?/\n]| (?:or|and|because|it|there|yes|no|true|false)\b)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ def is_right(reply: str, answer: str, *, finished: bool) -> bool:
     expected = _read_answer(answer)
     if expected is None:
         return False
-    offered = _final_answer(without_unicode(reply), expected, finished)
+    offered = _final_answer(with_plain_signs(reply), expected, finished)
     if not offered or len(offered) > MAX_OFFERED:
         return False
     # Several values are one answer said in several ways, or the parts of a list, or else a hedge.
@@ -52,7 +55,7 @@ def is_gradable(answer: str) -> bool:
 @lru_cache(maxsize=20_000)
 def _read_answer(answer: str) -> _Expected | None:
     """Returns None for an answer that is empty or broken, or a solution that does not say what its result is."""
-    text = _result_of_solution(without_unicode(answer).strip())
+    text = _result_of_solution(with_plain_signs(answer).strip())
     plain = without_markup(text)
     if not re.search(r"\w", plain) or plain.lower() in ("nan", r"\boxed{}") or plain.count("{") != plain.count("}"):
         return None

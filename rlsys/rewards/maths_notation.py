@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 
+MAX_CHARACTERS = 1000  # a longer value is compared only as text
 FUNCTIONS = "sqrt|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|log|ln|exp|pi|infty"
 DEGREES = r"°|\^\s*\\circ|\^\s*\{\s*\\circ\s*\}|\\degree"
 # Words that change the number before them, and so are no units.
@@ -67,6 +68,15 @@ _SYMBOLS = str.maketrans(
 _TEXT_COMMAND = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}"
 _THOUSANDS = r"(?<![\d.,^_])[1-9]\d{0,2}(?:(?:, ?(?=0)|,| )\d{3})+(?![\d/]|,\d)"
 
+# Words for operators, each between numbers. Left as words, "the square root of 3" would end in the value 3.
+_SPOKEN = [
+    (r"\b(?:the )?square root of (?=\d)|\b(?<=\d )root (?=\d)", r"\\sqrt "),
+    (r"(?<=\d) minus (?=\d)", " - "),
+    (r"\b(?:negative|minus) (?=\d)", "-"),
+    (r"(?<=\d) plus (?=\d)", " + "),
+    (r"(?<=\d) times (?=\d)", r" \\times "),
+    (r"(?<=\d) (?:divided by|over|out of) (?=\d++(?! [a-z]))", "/"),
+]
 # Applied in order.
 _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\b(?:infinity|inf)\b", "infty"),
@@ -76,6 +86,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<![\d.])\.(?=\d)", "0."),
     (r"(?<![\d.])(\d+) (\d+)/(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
     (rf" ?\b({'|'.join(MODIFIERS)})\b", lambda match: MODIFIERS[match[1]]),
+    (r"\\log_(\d+)(?=[ (])", r"\\log_{\1}"),
     (r"\^ ?([-+]?\d+(?:\.\d+)?)", r"^{\1}"),
     (r"(\\sqrt(?:\[\d\])?) ?(\d+(?:\.\d+)?|\((?:[^()]|\([^()]*\))*\))", r"\1{\2}"),
     # Written out in full, as floating point would make 6.022e23 differ from 6.022 times 10^{23}.
@@ -83,6 +94,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
         r"(?<![\w.^/])(\d+(?:\.\d*)?)(?:[eE]([-+]?\d{1,3})(?![\d.])| ?(?:\\times|\\cdot|\*) ?10\^\{([-+]?\d{1,3})\})",
         lambda match: f"{Decimal(f'{match[1]}e{match[2] or match[3]}'):f}",
     ),
+    (r"(?<=[\d.])[eE]([-+]?\d{4,})", r"\\times 10^{\1}"),
     (
         r"(\d+)\.(\d*)\\(?:overline|bar)\{(\d+)\}",
         lambda match: (
@@ -92,7 +104,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     ),
     # math-verify adds up numbers that stand side by side, as it does for mixed numbers.
     (r"(?<![\w^.])(?<!frac )(\d+(?:\.\d+)?) (?=\d)", r"\1, "),
-    (r"(?<![\w^.])(\d+(?:\.\d+)?) ?(?=\()|(?<=\)) ?(?=[(\d])", r"\g<0> \\cdot "),
+    (r"(?<![\w^.])(?<!frac )(\d+(?:\.\d+)?) ?(?=\(|\{\d)|(?<=\)) ?(?=[(\d])", r"\g<0> \\cdot "),
     (r"(?<=[\w)}]),? (?:or|and) ", ", "),
 ]
 
@@ -103,17 +115,21 @@ class Quantity:
     unit: str | None  # a key of UNITS, or a number's base
 
 
-def without_unicode(text: str) -> str:
-    """Returns the text with Unicode's mathematical signs, digits and spaces as ASCII or LaTeX."""
+def with_plain_signs(text: str) -> str:
+    """Returns the text with Unicode's signs, digits and spaces, and words such as "minus", as ASCII or LaTeX."""
     text = re.sub("[⁰¹²³⁴-⁹⁺⁻]+", r"^{\g<0>}", text)
     text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
     text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text)
-    return unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
+    text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
+    for pattern, replacement in _SPOKEN:
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 def without_markup(text: str) -> str:
     """Returns the text on one line, without what only affects its look: delimiters, fonts, spacing, currency signs."""
-    text = re.sub(r"\s*\{\s*,\s*\}\s*|,\\!\s*", ",", text)
+    text = re.sub(r" ?\{ ?, ?\} ?|,\\! ?", ",", " ".join(text.split()))
+    text = re.sub(r"\\(?:text)?color\{\w+\}", "", text)
     text = re.sub(_TEXT_COMMAND, r" \1 ", text)
     text = re.sub(r"\\(?:left|right|displaystyle)(?![a-zA-Z])|\\!|\\?[$€£¥₹]|(?<!\\)\\[()\[\]]|`", "", text)
     text = re.sub(r"(?<!\\)\\[,;: ]|\\q?quad|~", " ", text)
@@ -125,6 +141,8 @@ def without_markup(text: str) -> str:
 def to_quantity(text: str, variables: str = "") -> Quantity:
     """Splits a value such as `$1,000 per day` into its LaTeX and its unit. Letters in `variables` are never units."""
     latex = without_markup(text)
+    if len(latex) > MAX_CHARACTERS:
+        return Quantity(latex, None)
     # Within brackets, as in (100,200), a comma separates.
     if not re.search(r"[(\[]|\\\{", latex):
         latex = re.sub(_THOUSANDS, lambda match: re.sub("[, ]", "", match[0]), latex)
@@ -138,6 +156,8 @@ def to_quantity(text: str, variables: str = "") -> Quantity:
 def has_words(latex: str) -> bool:
     """Whether it holds a word, which math-verify would read as a product of variables, equal to its anagrams."""
     letters = re.sub(r"\\(?:begin|end|operatorname)\{\w+\}(?:\{[lcr]+\})?|\\[a-zA-Z]+", " ", latex)
+    # Up to three letters within a formula are variables, as in 4pqr + 1.
+    letters = re.sub(r"(?<=[\d{+=])[a-zA-Z]{3}(?![a-zA-Z])|(?<![a-zA-Z])[a-zA-Z]{3}(?= ?[+^])", " ", letters)
     return any(_is_word(run) for run in re.findall(r"[^\W\d_]+", letters))
 
 
@@ -150,15 +170,18 @@ def _is_word(letters: str) -> bool:
 
 
 def _split_unit(latex: str, variables: str) -> Quantity:
+    """Takes off the words after a value: `18 km per hour` is 18 kilometres, and `18 eggs` is 18."""
     noun = r"(?!(?:not|than|less|more)\b)[a-z]{3,}"
-    first = rf" ?(?P<unit>{ANY_UNIT})(?![a-z])|(?<=\d)(?:st|nd|rd|th)|\^\{{ ?(?:st|nd|rd|th) ?\}}| (?:{noun}|in|sq)"
+    symbol = r"(?-i:[km]?(?:[ACFJKNVW]|Hz|Pa))\b"
+    ordinal = r"(?<=\d)(?:st|nd|rd|th)|\^\{ ?(?:st|nd|rd|th) ?\}"
+    first = rf" ?(?P<unit>{ANY_UNIT})(?![a-z])|{ordinal}| (?:{noun}|in|sq|{symbol})"
     rest = r" ?\^\{[23]\}|[ /.]*[a-z]+(?![a-z])"
     match = re.fullmatch(rf"(?P<value>.*?(?:[\d}})]|\\pi))(?:{first})(?:{rest})*+", latex, re.IGNORECASE)
     if not match:
         return Quantity(latex, None)
     suffix = latex[match.end("value") :].strip()
     in_formula = re.search("[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", match["value"].rpartition("=")[2]))
-    is_variable = len(match["unit"] or "") == 1 and suffix[0].isalpha() and (in_formula or suffix[0] in variables)
+    is_variable = re.match(r"[a-zA-Z]\b", suffix) and (in_formula or suffix[0] in variables)
     if is_variable or re.search(r"\b(?:or|not)\b", suffix):
         return Quantity(latex, None)
     names = (name for name, spellings in UNITS.items() if re.fullmatch(spellings, (match["unit"] or "").lower()))

@@ -29,7 +29,7 @@ _DELIMITED = (
 )
 _OPERAND = (
     r"(?:\\?[$€£¥₹])?(?:\d+\.\d*\\overline\{\d+\}|\d+(?:(?:[.,:]|\{,\}|,\\!)\d+)*|\.\d+)(?:[eE][-+]?\d+)?"
-    rf"|{DEGREES}|\\?%|\\[a-zA-Z]+(?:\[\d\])?|" + _nested(r"\\?\{", r"\\[^{}]|[^{}\\\n]", r"\\?\}")
+    rf"|{DEGREES}|\\?%|\\[a-zA-Z]+(?:\[\d\])?|" + _nested(r"\\?\{", r"\\[^{}]|[^{}\\\n\"]", r"\\?\}")
     + rf"|(?<![a-zA-Z])(?:{FUNCTIONS}|{'|'.join(MODIFIERS)}|infinity)(?![a-zA-Z])"
     # Variables, but not the words "a" and "I", nor the ends of "it's" and "e.g."
     r"|(?<=[\d+^=/])[a-z]{2}(?![a-zA-Z])|(?<![a-zA-Z])[a-z]{2}(?=[+^/]| \+)"
@@ -38,7 +38,7 @@ _OPERAND = (
 _OPERATOR = r"[-+/^_=<>|]|\*\*(?=[\d(])(?<=[\w)]\*\*)|(?<!\*)\*(?!\*)|\\[,;! ]"
 _TERM = "(?:" + _OPERAND + "|" + _nested(r"[(\[]", f"{_OPERAND}|{_OPERATOR}|[ ,!]", r"[)\]]") + ")"
 # In "18 (9 * 2)", the brackets hold a remark.
-_FORMULA = rf"(?:(?<![a-zA-Z])[-+|])?{_TERM}(?:(?!(?<=\d) \()(?: |{_OPERATOR})*+{_TERM})*+\|?"
+_FORMULA = rf"(?:(?<![a-zA-Z])[-+|]|(?<= )[<>]=? ?)?{_TERM}(?:(?!(?<=\d) \()(?: |{_OPERATOR})*+{_TERM})*+\|?"
 
 VALUE = re.compile(rf"(?:(?<!\w)-)?(?:{_DELIMITED})(?:\\?%)?|(?<![a-zA-Z]){_FORMULA}")
 _OPTION = r"(?<![\w'^+*/=-])(?![AI] (?!is\b|or\b|and\b|because\b)[a-z])[A-J](?![\w'^]| ?[+/=]|-\w)"
@@ -52,14 +52,16 @@ _HEDGED = re.compile(rf"(?: ?[a-z]+){{0,2}}[ ,;.?(]*\b{_HEDGE}\b(?:[ ,]+[a-z]+){
 _LISTED = re.compile(r" ?(?:[,;/]|,? ?and|&) ?(?:\w ?= ?)?")
 _STATEMENT = re.compile(
     r"(?<!check the )(?<!verify the )\b(?P<final>final )?answer\b"
-    r"(?:(?: to [^.\n]{1,60}?)? (?:is|would be|should be|must be)\b[*_ ]{0,4}:?|[*_ ]{0,4}[:=]|\*{0,2}(?=\n))",
+    r"(?:(?: to [^.\n]{1,60}?)? (?:is|would be|should be|must be)\b[*_ ]{0,4}:?"
+    r'|[*_" ]{0,4}[:=]|\*{0,2}(?=\n))',
     re.IGNORECASE,
 )
 _LEAD_IN = re.compile(r"(?:[\s*_`:,\"]|\b(?:about|approximately|exactly|therefore|thus|then|option|choice)\b)*", re.I)
 _ANSWER_LINE = re.compile(r"\S\s*?\n[*# ]*(?:final )?answer[* ]*:(.+)", re.IGNORECASE)
 # Markdown has the same sign as GSM8K: "#### Step 2" above the step.
 _HEADING = re.compile(
-    r"[* ]*(?:\d+[.):] +\**[a-z]{2}|(?:step|part|case|solution|(?:final )?answer|conclusion|summary|check)\b)|.*:\W*$",
+    r"[* ]*(?:\d+[.):] +\**[a-z]{2}|(?:step|part|case|solution|(?:final )?answer|conclusion|summary|check)\b)"
+    r"|.*:[* ]*$",
     re.IGNORECASE,
 )
 _WORD = re.compile(rf"[* ]*(?!(?:{FUNCTIONS})\b)[^\W\d_]{{3}}")
@@ -153,9 +155,10 @@ def _hash_lines(text: str, finished: bool, in_words: bool) -> list[Mark]:
     lines = []
     for line in re.finditer(r"(?<!#)####(?!#)[ \t:]*+((?:(?!####).)+)", text):
         is_cut_off = not finished and line.end() == len(text)
-        is_heading = _HEADING.match(line[1]) or (_WORD.match(line[1]) and not in_words)
+        content = line[1][:PROSE_WINDOW]
+        is_heading = _HEADING.match(content) or (_WORD.match(content) and not in_words)
         if not is_cut_off and not is_heading:
-            lines.append(Mark(*line.span(), line[1]))
+            lines.append(Mark(*line.span(), content))
     return lines
 
 
@@ -191,7 +194,7 @@ def _is_asserted(text: str, value: re.Match[str]) -> bool:
 
 def _offered_together(text: str, group: list[re.Match[str]], value: re.Match[str]) -> bool:
     gap = _plain_gap(text[group[-1].end() : value.start()])
-    next_word = re.match(r" ([a-z]+)", text[value.end() :])
+    next_word = re.compile(" ([a-z]+)").match(text, value.end())
     previous_word = re.match(rf" (?!{_HEDGE}\b|and\b)([a-z]+)", gap)
     if next_word and previous_word and next_word[1] != previous_word[1]:
         return False  # "90 minutes, or 1.5 hours"
@@ -209,7 +212,7 @@ def _plain_gap(gap: str) -> str:
 
 
 def _is_bold(text: str, value: re.Match[str]) -> bool:
-    return text.endswith("**", 0, value.start()) and bool(re.match(r"[a-z .]*\*\*", text[value.end() :]))
+    return text.endswith("**", 0, value.start()) and bool(re.match(r"[a-z ]*(?:\*\*|\.\*\*\s*$)", text[value.end() :]))
 
 
 def _with_unit(text: str, value: re.Match[str]) -> str:

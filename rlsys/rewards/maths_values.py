@@ -15,10 +15,9 @@ from types import ModuleType
 from typing import Any
 
 from rlsys.extras import import_extra
-from rlsys.rewards.maths_notation import Quantity, has_words
+from rlsys.rewards.maths_notation import MAX_CHARACTERS, Quantity, has_words
 
 SECONDS = 5.0  # for one comparison
-MAX_CHARACTERS = 1000  # of a value that is parsed
 MAX_DIGITS = 10_000  # of a power or a factorial that is worked out
 # A decimal equals a value to which it rounds at this many places, or at more where that leaves too few digits.
 DECIMAL_PLACES = 6
@@ -102,7 +101,7 @@ def _verify(library: ModuleType, given: str, expected: str) -> bool:
     try:
         exponents = [exponent for expression in parsed for exponent in _exponents(expression)]
     except OverflowError:
-        return False
+        return parsed[0] == parsed[1]
     places = _decimal_places(min(exponents, default=0))
     return library.verify(*parsed, float_rounding=places, numeric_precision=places + 9, timeout_seconds=None)
 
@@ -128,20 +127,28 @@ def _exponents(expression: Any) -> Iterator[float]:
 
     Raises OverflowError before it meets one that is too large to work out: no time limit can interrupt that promptly.
     """
-    parts = list(expression) if getattr(expression, "is_Matrix", False) and hasattr(expression, "flat") else None
-    for part in getattr(expression, "args", ()) if parts is None else parts:
+    parts = expression.flat() if hasattr(expression, "flat") else getattr(expression, "args", ())  # a matrix is flat
+    for part in parts:
         yield from _exponents(part)
-    kind = type(expression).__name__
-    growing = {"Pow": slice(1, 2), "exp": slice(1), "factorial": slice(1), "gamma": slice(1), "binomial": slice(1, 2)}
-    if kind in growing and any(
-        (_exponent(part) or 0) > math.log10(MAX_DIGITS) for part in expression.args[growing[kind]]
-    ):
+    if any((_exponent(count) or 0) > math.log10(MAX_DIGITS) for count in _repetitions(expression)):
         raise OverflowError
     exponent = _exponent(expression)
     if exponent is not None:
         if abs(exponent) > MAX_DIGITS:
             raise OverflowError
         yield exponent
+
+
+def _repetitions(expression: Any) -> list[Any]:
+    """Returns the parts that say how often it multiplies or adds: the 5 of 2^5, of 5! or of a sum from 1 to 5."""
+    match type(expression).__name__:
+        case "Pow" | "binomial":
+            return [expression.args[1]]
+        case "exp" | "factorial" | "gamma":
+            return [expression.args[0]]
+        case "Sum" | "Product":
+            return [bound for limits in expression.limits for bound in limits]
+    return []
 
 
 def _exponent(expression: Any) -> float | None:
@@ -171,12 +178,13 @@ def _time_limit(seconds: float) -> Iterator[None]:
     """Raises _OutOfTime within the block once `seconds` have passed. An outer SIGALRM timer goes on afterwards."""
     started = time.monotonic()
 
-    def expire(*_: object) -> None:
+    def expire(*_: object) -> Any:
         if time.monotonic() - started >= seconds:
             raise _OutOfTime
+        return expire  # as a trace function, it goes on to the lines of this call
 
     if threading.current_thread() is not threading.main_thread():
-        # Signals reach only the main thread. Here, each Python call looks at the clock.
+        # Signals reach only the main thread. Here, each line of Python looks at the clock.
         outer_trace = sys.gettrace()
         sys.settrace(expire)
         try:
