@@ -8,7 +8,7 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import is_dataclass
-from functools import reduce
+from functools import cache, reduce
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -69,7 +69,7 @@ def _quoted_or_bracketed(text: str) -> yaml.Node | None:
         with suppress(yaml.YAMLError):
             node = yaml.compose(text, _Composer)
             is_block = isinstance(node, yaml.MappingNode) and not node.flow_style
-            if node.end_mark.index == len(text) and not is_block:
+            if node is not None and node.end_mark.index == len(text) and not is_block:
                 return node
     return None
 
@@ -137,6 +137,7 @@ def _number(text: str, options: list[Any]) -> tuple[str, str] | None:
     return "float", digits
 
 
+@cache
 def _child_type(expected: Any, name: str) -> Any:
     """Returns the type of a section's key, a mapping's value or a list's item; `Any` where the schema has none."""
     for option in _options(expected):
