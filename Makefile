@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: .venv .venv-vllm models quickstart world interleaved vision-language test test-vllm test-gpu lint docs bench soak
+.PHONY: .venv .venv-vllm quickstart world interleaved vision-language test test-real-models test-vllm test-gpu lint docs bench soak
 
 .venv: .venv/.installed
 
@@ -19,11 +19,7 @@ BIN := .venv/bin
 	.venv-vllm/bin/pip install --no-deps --require-hashes --requirement tests/vllm/engine.txt
 	touch $@
 
-models: .venv
-	$(BIN)/python -c 'from rlsys.model_files import locate_model; locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")'
-	$(BIN)/python -c 'from rlsys.model_files import locate_model; locate_model("HuggingFaceTB/SmolVLM-256M-Instruct")'
-
-quickstart: models
+quickstart: .venv
 	$(BIN)/rlsys train quickstart
 
 START := runs/world-start
@@ -51,7 +47,7 @@ DIGITS := runs/digits
 interleaved: $(DIGITS)/sft/model
 	$(BIN)/rlsys train interleaved model.path=$< data.train=$(DIGITS)/data/draw.jsonl data.eval=$(DIGITS)/data/draw.jsonl
 
-vision-language: models | $(DIGITS)/data
+vision-language: .venv | $(DIGITS)/data
 	$(BIN)/rlsys train vision-language data.train=$(DIGITS)/data/read.jsonl data.eval=$(DIGITS)/data/read-held-out.jsonl
 
 $(DIGITS)/data: | .venv
@@ -66,8 +62,13 @@ $(DIGITS)/random: | $(DIGITS)/codec
 $(DIGITS)/sft/model: | $(DIGITS)/random
 	$(BIN)/rlsys train interleaved-sft model.path=$(DIGITS)/random data.train=$(DIGITS)/data/drawn.jsonl
 
-test: models
+test: .venv
 	$(BIN)/pytest
+
+# The tests themselves run offline.
+test-real-models: .venv
+	$(BIN)/python -c 'import rlsys; [rlsys.load_config(name).model.folder() for name in ("quickstart", "vision-language")]'
+	$(BIN)/pytest tests/real_models
 
 test-vllm: .venv-vllm
 	.venv-vllm/bin/pytest tests/vllm
@@ -86,7 +87,7 @@ lint: .venv
 docs: .venv
 	$(BIN)/python docs/make_config_page.py
 
-bench: models .venv-vllm
+bench: .venv .venv-vllm
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.world_search
 	$(BIN)/python -m benchmarks.engines

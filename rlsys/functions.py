@@ -5,14 +5,17 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import math
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rlsys.errors import InputError
+from rlsys.errors import InputError, one_line
+
+_LARGEST_FLOAT32 = 3.4e38
 
 
 def is_url(spec: str) -> bool:
@@ -20,19 +23,25 @@ def is_url(spec: str) -> bool:
 
 
 def is_function_spec(spec: str) -> bool:
+    source, name = split_spec(spec)
+    return bool(source) and (name.isidentifier() or spec == source) and not is_url(spec)
+
+
+def split_spec(spec: str) -> tuple[str, str]:
+    """Returns the file or module that a spec names, and the function. A bare `file.py` names no function."""
     source, _, name = spec.rpartition(":")
-    return bool(source) and name.isidentifier() and not is_url(spec)
+    return (spec, "") if spec.endswith(".py") and not is_url(spec) else (source, name)
 
 
 def file_of(spec: str) -> Path | None:
     """The file that a spec names, if it names one."""
-    source = spec.rpartition(":")[0]
+    source = split_spec(spec)[0]
     return Path(source) if source.endswith(".py") else None
 
 
-def load_function(spec: str, key: str) -> Callable[..., Any]:
-    """`key` is the config key that holds `spec`, for messages."""
-    source, _, name = spec.rpartition(":")
+def load_function(spec: str, key: str, usual_names: Sequence[str] = ()) -> Callable[..., Any]:
+    """Returns the function of `spec`; of a bare file, the first of `usual_names`. Errors name the config `key`."""
+    source, name = split_spec(spec)
     file = file_of(spec)
     if file is not None and not file.is_file():
         raise InputError(f"{key}: no file {file}")
@@ -41,11 +50,14 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
             search_also(Path.cwd())
         module = importlib.import_module(source) if file is None else _import_file(file)
     except (Exception, SystemExit) as error:
-        raise InputError(f"{key}: importing {source} failed with {type(error).__name__}: {error}") from error
-    function = getattr(module, name, None)
-    if not callable(function):
-        raise InputError(f"{key}: {source} has no function {name!r}")
-    return function
+        cause = f"{type(error).__name__}: {one_line(str(error))}"
+        raise InputError(f"{key}: importing {source} failed with {cause}") from error
+    names = [name] if name else usual_names
+    for function in (getattr(module, candidate, None) for candidate in names):
+        if callable(function):
+            return function
+    hint = "" if name else f"; name one, as in {Path(source).name}:function"
+    raise InputError(f"{key}: {source} has no function {' or '.join(map(repr, names)) or 'named'}{hint}")
 
 
 def named_arguments(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,8 +68,23 @@ def named_arguments(function: Callable[..., Any], offered: Mapping[str, Any]) ->
 
 
 def what_it_raised(error: BaseException) -> str:
+    """Returns one short line with the exception, and where it was raised."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"raised {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
+    try:
+        message = one_line(str(error))
+    except Exception as unprintable:
+        message = f"(its message raised {type(unprintable).__name__})"
+    return f"raised {type(error).__name__}: {message} ({frame.filename}:{frame.lineno})"
+
+
+def is_reward(value: Any) -> bool:
+    """Whether a value is one real number that float32 can hold: Python's, NumPy's or a tensor."""
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+        value = value.item()
+    try:
+        return hasattr(value, "__float__") and not isinstance(value, str) and abs(float(value)) <= _LARGEST_FLOAT32
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False
 
 
 def local_imports(start: Path, names: Iterable[str] | None = None) -> list[Path]:

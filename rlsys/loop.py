@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from rlsys.cluster.calls import cancel
 from rlsys.cluster.collection import Collector
 from rlsys.cluster.evaluation import Evaluator
 from rlsys.cluster.generation import demonstrate
@@ -18,6 +17,7 @@ from rlsys.reporting.recorder import Recorder
 from rlsys.runs.checkpoints import Checkpoint
 from rlsys.runs.folder import RunFolder
 from rlsys.timing import Stopwatch
+from rlsys.waiting import cancel
 
 
 class Loop:

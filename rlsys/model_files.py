@@ -4,30 +4,56 @@ import hashlib
 import json
 import math
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 from rlsys.errors import InputError
 
-_WANTED = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "codec/*"]
-_EXTRA_WEIGHTS = ["bits.safetensors", "instruction.safetensors"]
+_CONFIG = "config.json"
+_WEIGHTS = "model.safetensors"
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_EXTRA_WEIGHTS = ("bits.safetensors", "instruction.safetensors")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+# Each is asked for by name, because a mirror need not serve a list of a model's files.
+_OPTIONAL_FILES = (
+    *(
+        "generation_config.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "additional_chat_templates/tool_use.jinja",
+    ),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
+    *("spiece.model", "spm.model", "sentencepiece.bpe.model", "video_preprocessor_config.json", *_PROCESSOR_FILES),
+    *("codec/codec.json", "codec/codec.safetensors", *_EXTRA_WEIGHTS, "interleaved.json", "world.json"),
+    *("tokenizer.model", "tokenizer.json", "tokenizer_config.json"),
+)
 _SAMPLE_BYTES = 1 << 20
 
 
-def locate_model(path: str, key: str = "model.path") -> Path:
-    """The folder of a model. A hub model that is whole in the cache is used without asking the hub."""
-    folder = Path(path) if Path(path).is_dir() else _from_hub(path, key)
+def locate_model(path: str, key: str = "model.path", revisions: Mapping[str, str] | None = None) -> Path:
+    """Returns the folder of a model that is named by its folder or its hub name. Raises InputError, naming `key`.
+
+    `revisions` gives a branch, tag or commit for hub names. A model that is whole in the cache is used without asking
+    the hub.
+    """
+    revision = (revisions or {}).get(path)
+    folder = Path(path) if Path(path).is_dir() else _cached(path, key, revision) or _download(path, key, revision)
     if missing := _missing(folder):
         raise InputError(f"{key}: {path} has no {missing}")
     return folder
 
 
-def is_at_hand(path: str) -> bool:
+def hub_commit(path: str, key: str, revisions: Mapping[str, str]) -> str | None:
+    """Returns the commit at which `locate_model` finds a hub model, or None for a folder."""
+    return None if Path(path).is_dir() else locate_model(path, key, revisions).name
+
+
+def is_at_hand(path: str, revisions: Mapping[str, str]) -> bool:
     """Whether `locate_model` would need no download."""
-    return Path(path).is_dir() or _cached(path, "model.path") is not None
+    return Path(path).is_dir() or _cached(path, "model.path", revisions.get(path)) is not None
 
 
 def parameter_counts(folder: Path) -> Counter[str]:
@@ -45,7 +71,7 @@ def parameter_counts(folder: Path) -> Counter[str]:
 
 def model_fingerprint(folder: Path) -> str:
     """Tells models apart by their config and the head, middle and tail of each weight file: quick at any size."""
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    digest = hashlib.sha256((folder / _CONFIG).read_bytes())
     for file in [*_weight_files(folder), *(folder / name for name in _EXTRA_WEIGHTS if (folder / name).exists())]:
         size = file.stat().st_size
         with file.open("rb") as stream:
@@ -55,34 +81,73 @@ def model_fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _cached(name: str, key: str) -> Path | None:
+def _cached(name: str, key: str, revision: str | None) -> Path | None:
+    """Returns the model's folder in the hub's cache, if all that a job needs of it is there."""
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id
+
     try:
-        cached = Path(snapshot_download(name, allow_patterns=_WANTED + _EXTRA_WEIGHTS, local_files_only=True))
-        # Another program may have fetched the weights alone.
-        needs_none = key == "world.vgg" or (cached / "world.json").exists()
-        if not _missing(cached) and (needs_none or any(cached.glob("tokenizer*"))):
-            return cached
+        validate_repo_id(name)
     except HFValidationError:
         raise InputError(f"{key}: no folder {name}") from None
-    except LocalEntryNotFoundError:
-        pass
-    return None
+    config = try_to_load_from_cache(name, _CONFIG, revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    # Another program may have fetched the weights alone.
+    reads_text = key != "world.vgg" and not (folder / "world.json").exists()
+    lacks_tokenizer = reads_text and not any(folder.glob("tokenizer*"))
+    reads_images = b'"vision_config"' in Path(config).read_bytes()
+    lacks_processor = reads_images and not any((folder / file).exists() for file in _PROCESSOR_FILES)
+    return None if _missing(folder) or lacks_tokenizer or lacks_processor else folder
 
 
-def _from_hub(name: str, key: str) -> Path:
-    if cached := _cached(name, key):
-        return cached
+def _download(name: str, key: str, revision: str | None) -> Path:
+    """Fetches the files of one commit, and returns their folder. The weights come last, so a part is never whole."""
+    config = _fetch(name, _CONFIG, key, revision, required=True)
+    assert config is not None
+    folder = config.parent
+    commit = folder.name
+    for file in _OPTIONAL_FILES:
+        _fetch(name, file, key, commit)
+    if not _fetch(name, _WEIGHTS, key, commit) and _fetch(name, _WEIGHT_INDEX, key, commit):
+        for shard in _weight_files(folder):
+            _fetch(name, shard.relative_to(folder).as_posix(), key, commit, required=True)
+    return folder
+
+
+def _fetch(name: str, file: str, key: str, revision: str | None, *, required: bool = False) -> Path | None:
+    """Returns one file of a hub model, or None for an optional one that the hub, or offline the cache, lacks."""
+    from huggingface_hub import is_offline_mode
+    from transformers.utils import cached_file
+
     try:
-        return Path(snapshot_download(name, allow_patterns=_WANTED + _EXTRA_WEIGHTS))
+        found = cached_file(name, file, revision=revision)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{key}: {name} is not a folder, and the hub did not supply it: {cause}") from error
+        causes = list(_causes(error))
+        statuses = [cause.response.status_code for cause in causes if getattr(cause, "response", None) is not None]
+        # transformers reports a missing file without a cause, and a mirror's plain 404 as a lost connection.
+        absent = len(causes) == 1 or statuses[:1] == [404] or is_offline_mode()
+        if absent and isinstance(error, OSError) and not required:
+            return None
+        reason = " ".join(str(error).split())[:600] + (f" (status {statuses[0]})" if statuses else "")
+        raise InputError(f"{key}: {name} is not a folder, and the hub did not supply its {file}: {reason}") from error
+    if found is None:  # as transformers reports a missing config
+        raise InputError(f"{key}: {name} is not a folder, and on the hub it has no {file}")
+    return Path(found)
+
+
+def _causes(error: BaseException | None) -> Iterator[Any]:
+    while error is not None:
+        yield error
+        error = error.__cause__
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+    index = folder / _WEIGHT_INDEX
     if not index.is_file():
-        return [folder / "model.safetensors"]
+        return [folder / _WEIGHTS]
     try:
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
     except (ValueError, KeyError) as error:
@@ -90,9 +155,9 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _missing(folder: Path) -> str | None:
-    for file in [folder / "config.json", *_weight_files(folder)]:
+    for file in [folder / _CONFIG, *_weight_files(folder)]:
         if not file.is_file() and (folder / "adapter_config.json").exists():
             return f"{file.name}: it is an adapter, which `rlsys export --merge` or peft makes into a model"
         if not file.is_file():
-            return file.name + (" (pickled weights are not read)" if any(folder.glob("*.bin")) else "")
+            return file.name + (" (pickled weights are not read)" if file.name == _WEIGHTS else "")
     return None

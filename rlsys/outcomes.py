@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlsys.trajectory import Group, Pixels, Prompt
+from rlsys.trajectory import Group, Pixels, Prompt, message_text
 
 EXAMPLES = 3  # groups of a batch that the report shows
 _TIE = 1e-6
@@ -22,7 +22,7 @@ class Completion:
 
 
 def completions_of(group: Group) -> list[Completion]:
-    texts = ("\n".join(f"{m['role']}: {m['content']}" for m in t.turns) or t.text for t in group.trajectories)
+    texts = ("\n".join(f"{m['role']}: {message_text(m)}" for m in t.turns) or t.text for t in group.trajectories)
     return [
         Completion(text, t.count(), t.truncated, max(0, sum(len(s.tokens) for s in t.segments) - t.count()))
         for text, t in zip(texts, group.trajectories, strict=True)

@@ -10,18 +10,21 @@ import numpy as np
 from rlsys.arrays import release_memory
 from rlsys.config import Config
 from rlsys.config.checks import check_kind
+from rlsys.data.dataset import Dataset
 from rlsys.data.prompts import load_texts
 from rlsys.data.scenes import load_scenes
 from rlsys.learner.algorithm import Algorithm
-from rlsys.model_files import locate_model, model_fingerprint, parameter_counts
+from rlsys.model_files import hub_commit, locate_model, model_fingerprint, parameter_counts
 from rlsys.policies.loading import empty_policy
 from rlsys.policies.model_config import model_kind
-from rlsys.rewards.function import load_rewards
+from rlsys.rewards.answer_checks import check_answers
+from rlsys.rewards.function import Reward, load_rewards
 from rlsys.rewards.measures import check_measures
 from rlsys.rewards.trial import made_up
 from rlsys.rollout.dialogues import check_environment
 from rlsys.runs.folder import RunFolder
-from rlsys.runs.identity import run_identity
+from rlsys.runs.identity import differences, run_identity
+from rlsys.runs.migration import READER_VERSION
 from rlsys.trajectory import Prompt
 from rlsys.vision.lpips import load_lpips
 
@@ -50,39 +53,70 @@ class Plan:
 
 
 def make_plan(config: Config) -> Plan:
-    """Raises InputError for a bad model, data file or function."""
-    folder = locate_model(config.model.path)
+    """Checks a job's models, data and functions, and returns its plan. Raises InputError for the first fault."""
+    run_folder = RunFolder(config.run.dir)
+    stored = (run_folder.record() or {}).get("identity", {})
+    config = _with_commits(config, stored.get("revisions", {}))
+    folder = config.model.folder()
     check_kind(config := replace(config, model=replace(config.model, kind=model_kind(config, folder))))
     rewards = load_rewards(config)
     Algorithm(config).rehearse()
     # A resumed run keeps the time of its first start, so that its prompts stay the same.
-    record = RunFolder(config.run.dir).record()
-    started = record["identity"]["started"] if record else datetime.now().isoformat(timespec="seconds")
+    started = stored.get("started") or datetime.now().isoformat(timespec="seconds")
     parameters = parameter_counts(folder).total()
     if config.is_world and config.data.eval:
         check_measures(config)
     data = (
         load_scenes(config, folder) if config.is_world else load_texts(config, folder, datetime.fromisoformat(started))
     )
-    scored = {"train": [] if config.algorithm.supervised else data.sample, "eval": data.held_out}
-    for split, prompts in scored.items():
-        if prompts:
-            source, offer = f"data.{split}: {getattr(config.data, split)}", made_up(config, prompts[0], data.background)
-            check_environment(config, prompts[0])
-            for reward in rewards:
-                reward.check(offer, source)
-                reward.check_answers((replace(offer, prompt=prompt) for prompt in prompts), source)
-    models = {f"rewards[{at}].model": locate_model(own.model) for at, own in enumerate(config.rewards) if own.model}
-    prints = {key: model_fingerprint(own) for key, own in (models | {"model.path": folder}).items()}
-    identity = run_identity(data.config, {**data.fingerprints, **prints})
+    models = {key: locate_model(path, key, config.model.revisions) for key, path in _models(config).items()}
+    fingerprints = {**data.fingerprints, **{key: model_fingerprint(files) for key, files in models.items()}}
+    identity = run_identity(data.config, fingerprints)
+    identity |= {"started": started, "revisions": config.model.revisions, "reader": READER_VERSION}
+    binding = run_folder.binding_identity(config)
+    notes = {**data.notes, **_check_scoring(config, rewards, data, binding, identity)}
+    if binding and differences(stored, identity) and not differences(binding, identity):
+        notes["resume"] = "this release reads the run's unchanged files otherwise than the one that began it"
     published = parameters
     if config.lora.rank:
         published = sum(parameter.numel() for parameter in empty_policy(config).trained_parameters().values())
-    identity |= {"started": started}
     load_lpips.cache_clear()
     release_memory()  # codecs and encoders have run on this process's card, which a worker will need
     return Plan(
-        *(data.config, data.train, data.held_out, parameters, published, identity, data.background, data.notes),
+        *(data.config, data.train, data.held_out, parameters, published, identity, data.background, notes),
         longest=max(len(prompt.tokens) for prompt in (*data.sample, *data.held_out)),
         async_rewards=tuple(index for index, reward in enumerate(rewards) if reward.is_async),
     )
+
+
+def _models(config: Config) -> dict[str, str]:
+    """Returns the paths of the policy and the reward models, by config key."""
+    judges = {f"rewards[{index}].model": reward.model for index, reward in enumerate(config.rewards) if reward.model}
+    return {"model.path": config.model.path} | judges
+
+
+def _with_commits(config: Config, stored: Mapping[str, str]) -> Config:
+    """Returns the config with a commit for each hub model, so that every worker and every resume loads the same."""
+    revisions = {**stored, **config.model.revisions}
+    commits = {path: commit for key, path in _models(config).items() if (commit := hub_commit(path, key, revisions))}
+    return replace(config, model=replace(config.model, revisions=commits))
+
+
+def _check_scoring(
+    config: Config, rewards: Sequence[Reward], data: Dataset, binding: Mapping[str, Any], identity: Mapping[str, Any]
+) -> dict[str, str]:
+    """Checks that environment and rewards can be called for the rows, and their answers read. Returns notes."""
+    notes = {}
+    scored = {"train": [] if config.algorithm.supervised else data.sample, "eval": data.held_out}
+    for split, prompts in scored.items():
+        if not prompts:
+            continue
+        key = f"data.{split}"
+        check_environment(config, prompts[0])
+        for reward in rewards:
+            reward.check(made_up(config, prompts[0], data.background), f"{key}: {getattr(config.data, split)}")
+        # A run goes on with the rows that it began with, since mending one would make it another run.
+        is_resumed = bool(binding) and binding.get(key, identity[key]) == identity[key]
+        if not is_resumed and (note := check_answers(config, prompts, key)):
+            notes[f"answers of {key}"] = note
+    return notes

@@ -18,7 +18,7 @@ from rlsys.outcomes import ScoredGroup
 from rlsys.plan import Plan
 from rlsys.reporting.events import Events
 from rlsys.reporting.metrics import control_metrics, eval_metrics
-from rlsys.reporting.overview import describe
+from rlsys.reporting.overview import describe, first_prompt
 from rlsys.reporting.pictures import write_pictures
 from rlsys.reporting.recorder import Recorder
 from rlsys.reporting.rows import eval_sample_rows
@@ -33,6 +33,8 @@ from rlsys.signals import Stopped, StopRequest
 
 def check(plan: Plan) -> None:
     _show(plan, RunFolder(plan.config.run.dir), terminal := Terminal())
+    if not plan.config.is_world:
+        terminal.facts(first_prompt(plan))
     scored = plan.held_out if plan.config.algorithm.supervised else plan.train
     prompts = [scored[row] for row in range(min(3, len(scored)))]
     if prompts and (tried := try_rewards(plan.config, prompts, plan.background)):

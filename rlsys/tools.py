@@ -1,79 +1,157 @@
 """Plain functions as tools: told to the model through its chat template, and called where it writes a call."""
 
 import json
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
+from rlsys.chat.template import call_id
+from rlsys.chat.thinking import split_thinking, without_marks
+from rlsys.chat.tool_calls import SYNTAXES, CallSyntax, of_response_template
 from rlsys.config import Config
-from rlsys.environments import Reply
-from rlsys.errors import InputError
+from rlsys.errors import InputError, blaming, one_line
 from rlsys.functions import load_function
+from rlsys.policies.tokenizer import Tokenizer
+from rlsys.trajectory import Messages, Response, message_text
 from rlsys.waiting import awaited
 
+_TRIAL_ARGUMENTS = {"count": 2, "word": "7"}
+_TRIAL_PARAMETERS = {
+    "type": "object",
+    "properties": {"count": {"type": "integer", "description": "a"}, "word": {"type": "string", "description": "a"}},
+    "required": list(_TRIAL_ARGUMENTS),
+}
+_TRIAL_TOOL = {"type": "function", "function": {"name": "try_it", "description": "a", "parameters": _TRIAL_PARAMETERS}}
+_MOST_ERROR_CHARACTERS = 2000
 
-def load_tools(config: Config) -> dict[str, Callable[..., Any]]:
-    tools = [load_function(spec, f"env.tools[{index}]") for index, spec in enumerate(config.env.tools)]
-    named = {tool.__name__: tool for tool in tools}
-    if len(named) < len(tools):
-        raise InputError("env.tools: two of them have the same name")
-    return named
 
+@dataclass(frozen=True)
+class ToolTurn:
+    """One turn of the policy, as TRL gives it to rewards."""
 
-def template_arguments(config: Config, tokenizer: Any) -> dict[str, Any]:
-    """`data.chat_template_args`, with the tools' descriptions."""
-    from transformers.utils.chat_template_utils import get_json_schema
+    message: dict[str, Any]  # with `content`, and where it has them `reasoning_content` and `tool_calls`
+    malformed: str = ""  # where a call was meant and cannot be read: how one is written
 
-    given, schemas = config.data.chat_template_args, []
-    for name, tool in load_tools(config).items():
-        try:
-            schemas.append(get_json_schema(tool))
-        except Exception as error:
-            raise InputError(f"env.tools: {name} needs type hints, and a docstring with `Args:`. {error}") from None
-    if not schemas:
-        return given
-    try:
-        text = tokenizer.prompt_text([{"role": "user", "content": "a"}], arguments := given | {"tools": schemas})
-        tokenizer.between_turns(0, [{"role": "tool", "name": "a", "content": "a"}], arguments)
-    except ValueError as error:
-        raise InputError(f"env.tools: {error}") from None
-    if schemas[0]["function"]["name"] not in text:
-        raise InputError("env.tools: the model's chat template does not tell it of tools")
-    return arguments
+    @property
+    def calls_tools(self) -> bool:
+        return bool(self.malformed or self.message.get("tool_calls"))
 
 
 class Toolbox:
-    """The environment that answers calls. A turn without one ends the episode."""
+    """The tools of `env.tools`, and the syntax in which the policy calls them. Raises InputError where it cannot."""
 
-    def __init__(self, tools: Mapping[str, Callable[..., Any]]) -> None:
-        self._tools = tools
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        functions = [load_function(spec, f"env.tools[{index}]") for index, spec in enumerate(config.env.tools)]
+        self._functions = {function.__name__: function for function in functions}
+        if len(self._functions) < len(functions):
+            raise InputError("env.tools: two of them have the same name")
+        self.schemas = list(map(_schema, functions))
+        with blaming("env.tools"):
+            require_told(tokenizer, [{"role": "user", "content": "a"}], {"tools": self.schemas})
+            tokenizer.between_turns(0, [{"role": "tool", "name": "a", "content": "a"}], {"tools": self.schemas})
+            self._syntaxes, self.description = _find_syntaxes(tokenizer)
 
-    def step(self, text: str) -> Reply:
-        answers = [{"role": "tool", "name": name, "content": self._call(name, given)} for name, given in _calls(text)]
-        if not answers and "<tool_call>" in text.rpartition("</think>")[2]:
-            answers = [{"role": "tool", "name": "", "content": "Error: a call is JSON with a name and arguments"}]
-        return Reply(answers or None)
+    def read(self, response: Response) -> ToolTurn:
+        """Parses a turn. Only what follows the thinking can hold a call, and only in a turn that was not cut off."""
+        message: dict[str, Any] = {"role": "assistant", "content": response.plain_answer.strip()}
+        if thinking := without_marks(response.text.removesuffix(response.answer)):
+            message["reasoning_content"] = thinking
+        malformed = ""
+        for syntax in self._syntaxes if response.finished else ():
+            try:
+                content, calls = syntax.read(response.answer, self.schemas)
+            except ValueError as error:
+                malformed = malformed or str(error)
+                continue
+            if calls:
+                content = self._tokenizer.without_special_tokens(content)
+                return ToolTurn(message | {"content": content, "tool_calls": calls})
+        return ToolTurn(message, malformed)
 
-    def _call(self, name: str, arguments: Any) -> str:
+    def answer(self, turn: ToolTurn) -> Messages | None:
+        """Runs a turn's calls, and returns a message for each. A turn without one gets None, and ends the episode."""
+        if turn.malformed:
+            return [{"role": "tool", "name": "", "content": f"Error: {turn.malformed}"}]
+        calls = [call["function"] for call in turn.message.get("tool_calls", ())]
+        return [{"role": "tool", "name": call["name"], "content": self._call(**call)} for call in calls] or None
+
+    def _call(self, name: str, arguments: Mapping[str, Any]) -> str:
         """A call that fails is the policy's mistake, so it gets to read the error."""
-        if name not in self._tools:
+        if name not in self._functions:
             return f"Error: there is no tool {name}"
         try:
-            result = self._tools[name](**json.loads(arguments) if isinstance(arguments, str) else arguments)
-            result = awaited(result)
+            result = awaited(self._functions[name](**json.loads(json.dumps(arguments))))  # a copy, as rewards see them
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except (Exception, SystemExit) as error:
-            return f"Error: {type(error).__name__}: {error}"
+            return f"Error: {type(error).__name__}: {str(error)[:_MOST_ERROR_CHARACTERS]}"
 
 
-def _calls(text: str) -> Iterator[tuple[str, Any]]:
-    """JSON objects with a name and arguments, whatever tags stand around them, and none from a <think> part."""
-    text, end = text.rpartition("</think>")[2], 0
-    for start in (match.start() for match in re.finditer(r'\{\s*"', text)):
-        try:
-            call, stop = json.JSONDecoder(strict=False).raw_decode(text, start)
-        except (ValueError, RecursionError):
-            continue
-        if start >= end and isinstance(call.get("name"), str) and {"arguments", "parameters"} & call.keys():
-            end = stop
-            yield call["name"], call.get("arguments", call.get("parameters"))
+def template_arguments(row: Mapping[str, Any], offered: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Returns what a row adds to the chat template's arguments: its `chat_template_kwargs`, and the tools.
+
+    Those are the schemas in its column `tools`, or else the `offered` ones of `env.tools`. Raises ValueError.
+    """
+    given = row.get("chat_template_kwargs")
+    arguments = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
+    schemas: Any = row.get("tools")
+    if not are_schemas(schemas):
+        return arguments | ({"tools": list(offered)} if offered else {})
+    for name in map(_name, schemas):
+        if not isinstance(name, str):
+            raise ValueError("each of its tools must have a name")
+        if offered and name not in map(_name, offered):
+            raise ValueError(f"its column `tools` has {name!r}, and env.tools has no such function")
+    return arguments | {"tools": schemas}
+
+
+def are_schemas(value: Any) -> bool:
+    """Whether a row's `tools` describes functions. A list of names, say, is a column like any other."""
+    return bool(value) and isinstance(value, list) and all(isinstance(schema, dict) for schema in value)
+
+
+def require_told(tokenizer: Tokenizer, messages: Messages, arguments: Mapping[str, Any]) -> None:
+    """Raises ValueError unless the template writes the tools in `arguments`, or a system message names them all."""
+    if tokenizer.prompt_text(messages, arguments) != tokenizer.prompt_text(messages, {**arguments, "tools": []}):
+        return
+    system = "".join(message_text(message) for message in messages if message["role"] == "system")
+    if not all(_name(schema) in system for schema in arguments["tools"]):
+        raise ValueError("the model's chat template does not tell it of tools")
+
+
+def _name(schema: Mapping[str, Any]) -> Any:
+    function = schema.get("function")
+    return (function if isinstance(function, dict) else schema).get("name")
+
+
+def _schema(function: Callable[..., Any]) -> dict[str, Any]:
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    try:
+        return get_json_schema(function)
+    except Exception as error:
+        raise InputError(
+            f"env.tools: {function.__name__} needs type hints, and a docstring with `Args:`. {error}"
+        ) from None
+
+
+def _find_syntaxes(tokenizer: Tokenizer) -> tuple[Sequence[CallSyntax], str]:
+    """Renders a call and parses it back from its ids. Returns the syntaxes to read, and a line for the plan."""
+    call = {"type": "function", "function": {"name": "try_it", "arguments": _TRIAL_ARGUMENTS}}
+    message = {"role": "assistant", "tool_calls": [call | {"id": call_id(0)}]}
+    arguments = {"tools": [_TRIAL_TOOL]}
+    if "try_it" not in tokenizer.chat.render([{"role": "user", "content": "a"}, message], {"tools": []}):
+        return SYNTAXES, "the chat template writes no calls, so each known syntax is read"
+    ids = tokenizer.continuation("\n", tokenizer.chat.completion(message, arguments, tokenizer.end_tokens), {})
+    text = tokenizer.decode_reply([token for token in ids if token not in tokenizer.end_ids])
+    answer = split_thinking(text)[1]
+    shipped = [of_response_template(tokenizer.response_template)] if tokenizer.response_template else []
+    for syntax in (*SYNTAXES, *shipped):
+        with suppress(ValueError):
+            if syntax.read(answer, [_TRIAL_TOOL])[1] == [call]:
+                return [syntax], f"rendered and parsed back: {answer.strip()}"
+    raise ValueError(
+        f"the chat template writes a call as {one_line(answer)}, which rlsys cannot parse back. Give the tokenizer a "
+        "`response_template` for it, or read the calls in an env.fn"
+    )

@@ -5,6 +5,7 @@ They hold NumPy arrays, which cross the object store without a copy. Never write
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,16 @@ VISUAL = "visual"
 PromptId = str | int
 Messages = list[dict[str, Any]]
 Pixels = Sequence[np.ndarray]  # for each trajectory its frames or images, float32 [count, height, width, 3] in [0, 1]
+
+
+def message_text(message: Mapping[str, Any]) -> str:
+    """Returns all that a message says as one text: its thinking, its content, and its tool calls."""
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content = "".join(part.get("text") or "<image>" * (part["type"] == "image") for part in content)
+    thinking = f"<think>{message['reasoning_content']}</think>" if message.get("reasoning_content") else ""
+    calls = (call.get("function", call) for call in message.get("tool_calls") or ())
+    return thinking + content + "".join(json.dumps(call, ensure_ascii=False, default=str) for call in calls)
 
 
 @dataclass(frozen=True)
@@ -75,17 +86,14 @@ class Prompt:
     target: Segment | np.ndarray | None = None  # for supervised training; a scene's is codes [horizon, codes a frame]
     pictures: tuple[Picture, ...] = ()
     marked: np.ndarray | None = None  # with images: the tokens before each image's mark is expanded, for vLLM
+    where: str = ""  # its file and row, for messages
 
     @property
     def text(self) -> str:
         """For a person to read."""
-
-        def words(content: Any) -> str:
-            return "".join(p.get("text") or "<image>" for p in content) if isinstance(content, list) else content or ""
-
         if isinstance(self.content, str):
             return self.content
-        return "\n".join(f"{m['role']}: " * (len(self.content) > 1) + words(m.get("content")) for m in self.content)
+        return "\n".join(f"{m['role']}: " * (len(self.content) > 1) + message_text(m) for m in self.content)
 
     def request(self, seed: int, *, with_row: bool = False) -> Request:
         row = {**self.columns, "prompt": self.content} if with_row else {}
@@ -146,14 +154,27 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class Response:
+    """A policy's last turn as it wrote it, with special tokens such as `<answer>`, and without its end token."""
+
+    text: str = ""
+    answer: str = ""  # the end of `text` that follows the thinking; empty while that is unfinished
+    plain_answer: str = ""  # the same without special tokens
+    stop: str = ""  # the stop string that ended it, which these texts include
+    finished: bool = True  # False where the token limit cut it off, or it waits for a tool
+
+
+@dataclass(frozen=True)
 class Trajectory:
     """One candidate."""
 
     segments: tuple[Segment, ...]
-    text: str = ""  # of the last turn
+    text: str = ""  # of the last turn, without special tokens
     truncated: bool = False
     turns: Messages = field(default_factory=list)  # with an environment: the policy's, and the observations
     environment_reward: float = 0.0
+    response: Response = Response()
+    transcript: str = ""  # with an environment: all that follows the prompt, without special tokens
 
     def count(self, kind: str | None = None) -> int:
         """The number of steps of one kind, or of all kinds."""

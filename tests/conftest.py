@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import rlsys
-from tests import drawing, seeing, tiny, worlds
+from tests import chats, drawing, seeing, tiny, worlds
 
 torch.set_num_threads(1)  # tiny models, often beside actors
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -120,5 +120,23 @@ def configure_drawing(configure, tmp_path):
         given = [f"model.path={folder}", f"data.train={rows}", f"rewards=[{{fn: '{drawing.__file__}:ink'}}]"]
         codec = f"interleaved={{codec: '{drawing.__file__}:codec', codec_args: {{bits: {bits}}}}}"
         return configure(*given, codec, "rollout.max_new_tokens=10", *overrides)
+
+    return config
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """The folder of a tiny model that reads any text, by the family of its chat template."""
+    return cache(lambda family="qwen3": chats.write_model(tmp_path_factory.mktemp("chat"), family))
+
+
+@pytest.fixture
+def configure_chat(configure, chat_model, tmp_path):
+    """The config of a job for such a model on these rows, graded by exact match, with overrides."""
+
+    def config(rows, *overrides, family="qwen3"):
+        file = tiny.write_rows(tmp_path / "chat.jsonl", rows if isinstance(rows, list) else [rows])
+        given = (f"model.path={chat_model(family)}", f"data.train={file}", "rewards=[{fn: exact_match}]")
+        return configure(*given, "rollout.max_new_tokens=200", *overrides)
 
     return config

@@ -70,3 +70,25 @@ def turns_keep_their_ids_and_only_they_are_trained(configure, tmp_path):
     job.train(groups, rewards := random_rewards(groups, 0))
     oracle.train(groups, rewards)
     plain.assert_same_state(job.state(), oracle.state())
+
+
+def repeat(text: str, times: int = 1) -> str:
+    """Repeats.
+
+    Args:
+        text: What to repeat.
+        times: How often.
+    """
+    return text * times
+
+
+class Doors:
+    """Every move but 3 is wrong. With `strict`, one that is no number ends the game at no cost."""
+
+    def __init__(self, strict=False):
+        self._strict = strict
+
+    def step(self, text):
+        if "3" in text:
+            return Reply(reward=1.0)
+        return Reply() if self._strict and not text.isdigit() else Reply("No.", reward=-0.1)

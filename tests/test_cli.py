@@ -50,7 +50,7 @@ def test_check_prints_the_plan_and_writes_nothing(job, capsys, tmp_path):
         ("data.max_prompt_tokens=4", "train.jsonl, row 5: the prompt has 5 tokens"),
         ("rewards.0.fn=nowhere.py:f", "rewards[0].fn: no file"),
         ("rewards.0.fn=exact", "rewards[0].fn: 'exact' is not built in"),
-        ("rewards.0.fn=dir/mine.py", "rewards[0].fn: 'dir/mine.py' is not built in"),
+        ("rewards.0.fn=dir/mine.py", "rewards[0].fn: no file"),
         ("rewards.0.fn=ftp://judge/score", "rewards[0].fn: 'ftp://judge/score' is not built in"),
         ("algorithm.advantage=math:floor", "algorithm.advantage: a trial call failed"),
         ("algorithm.advantage=torch:sum", "algorithm.advantage: "),

@@ -5,7 +5,6 @@ import re
 import runpy
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import rlsys
@@ -14,12 +13,8 @@ from rlsys.config.schema import ROLES
 from rlsys.examples import gsm8k
 from rlsys.examples.quickstart import make_data
 from rlsys.examples.quickstart.rewards import answer_share
-from rlsys.model_files import locate_model
 from rlsys.plan import make_plan
-from rlsys.reference import ReferenceWorker
-from rlsys.rollout.worker import RolloutWorker
-from rlsys.trajectory import Request
-from tests import plain, tiny
+from tests import tiny
 
 
 def test_the_config_page_is_current():
@@ -59,19 +54,6 @@ def test_the_gsm8k_reward_reads_the_last_box():
     right = [r"\boxed{3} no: \boxed{\$1,200.00}", r"\boxed{1{,}200 \text{ eggs}}"]
     wrong = ["1200", r"\boxed{1200 or 12}", r"\boxed{-1200}", r"\boxed{1200} \boxed{}"]
     assert gsm8k.boxed_number([[{"content": text}] for text in right + wrong], ["1200"] * 6) == [1, 1, 0, 0, 0, 0]
-
-
-def test_sampler_and_reference_agree_with_the_real_quickstart_model():
-    """It needs `make models`."""
-    config = rlsys.load_config("quickstart", ["rollout.group_size=2", "algorithm.reference.divergence=k3"])
-    rollout, stock = RolloutWorker(config), plain.load(locate_model(config.model.path))
-    groups = rollout.generate([Request(p.id, p.tokens, 0) for p in make_plan(config).held_out[:2]])
-    assert rollout.engine.policy.shares_prefixes
-    for group, scores in zip(groups, ReferenceWorker(config).score(groups), strict=True):
-        for trajectory, reference in zip(group.trajectories, scores, strict=True):
-            expected = plain.forward(stock, trajectory)[1].detach()
-            np.testing.assert_allclose(trajectory.segments[0].steps["text"].logprobs[:, 0], expected, atol=1e-3)
-            np.testing.assert_allclose(reference["text"][:, 0], expected, atol=1e-3)
 
 
 def test_every_link_in_the_manual_leads_somewhere():

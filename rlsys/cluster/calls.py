@@ -85,21 +85,6 @@ async def within(seconds: float, work: Awaitable[T], late: Exception) -> T:
         task.cancel()
 
 
-async def together(*calls: Awaitable[Any]) -> list[Any]:
-    """Like `asyncio.gather`, but the first error ends the other calls too."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await cancel(*tasks)
-
-
-async def cancel(*tasks: asyncio.Future[Any]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
-
-
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     """Runs `work` in a thread of its own: the caller's may have an event loop, as in a notebook, and takes signals."""
     loop = asyncio.new_event_loop()

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlsys.cluster.actors import Published
-from rlsys.cluster.calls import together
 from rlsys.cluster.generation import demonstrate, generate, work_units
 from rlsys.cluster.scoring import Generated, Scorer
 from rlsys.cluster.workers import Workers
@@ -16,6 +15,7 @@ from rlsys.plan import Plan
 from rlsys.seeding import Stream, stream_seed
 from rlsys.timing import Stopwatch
 from rlsys.trajectory import Prompt
+from rlsys.waiting import together
 
 
 @dataclass

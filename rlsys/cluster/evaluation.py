@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rlsys.cluster.actors import Published
-from rlsys.cluster.calls import together
 from rlsys.cluster.generation import generate, work_units
 from rlsys.cluster.scoring import Generated, Scorer
 from rlsys.cluster.workers import Workers
@@ -15,6 +14,7 @@ from rlsys.outcomes import ScoredGroup
 from rlsys.plan import Plan
 from rlsys.seeding import Stream, stream_seed
 from rlsys.trajectory import Group, Prompt, Trajectory
+from rlsys.waiting import together
 
 
 class Evaluator:

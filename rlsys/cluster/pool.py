@@ -8,9 +8,10 @@ from typing import Any
 
 import ray
 
-from rlsys.cluster.calls import Hung, Setback, WorkerLost, cancel, result, together, within
+from rlsys.cluster.calls import Hung, Setback, WorkerLost, result, within
 from rlsys.cluster.launching import Launcher, Worker
 from rlsys.errors import RunError
+from rlsys.waiting import cancel, together
 
 _PAUSE = 10.0  # seconds
 

@@ -10,11 +10,12 @@ from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlsys.cluster.actors import Site
-from rlsys.cluster.calls import Hung, Setback, WorkerLost, result, together, within
+from rlsys.cluster.calls import Hung, Setback, WorkerLost, result, within
 from rlsys.cluster.launching import Launcher, Worker
 from rlsys.cluster.placement import Placement
 from rlsys.config import Config
 from rlsys.files import partial_name
+from rlsys.waiting import together
 
 _NOTICE_SECONDS = 120.0  # in which Ray notices that a node is gone
 

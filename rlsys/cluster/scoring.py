@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlsys.cluster.calls import result, together
+from rlsys.cluster.calls import result
 from rlsys.cluster.pool import Limit, Pool
 from rlsys.outcomes import Completion, ScoredGroup
 from rlsys.plan import Plan
@@ -12,6 +12,7 @@ from rlsys.rewards.arguments import TrainerState
 from rlsys.rewards.conventions import Scores
 from rlsys.rewards.totals import total_rewards
 from rlsys.trajectory import Prompt
+from rlsys.waiting import together
 
 # A call costs the driver more than all else that it does for a group, so a step makes about this many for a reward.
 # Small calls keep the workers evenly busy, and let a hang show early.

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlsys.cluster.calls import Setback, cancel, together
+from rlsys.cluster.calls import Setback
 from rlsys.cluster.connection import Connection, cluster_nodes
 from rlsys.cluster.launching import Launcher, Worker
 from rlsys.cluster.monitor import Monitor, Tell
@@ -19,6 +19,7 @@ from rlsys.config.secrets import find_secrets
 from rlsys.files import partial_name
 from rlsys.plan import Plan
 from rlsys.runs.requests import Requests
+from rlsys.waiting import cancel, together
 
 T = TypeVar("T")
 

@@ -63,6 +63,9 @@ class AlgorithmConfig:
     surrogate: str = option("clipped", f"One of {', '.join(SURROGATES)}, or your own `file.py:function`.")
     advantage_args: dict[str, Any] = option(dict, "Keyword arguments for your own advantage function.")
     surrogate_args: dict[str, Any] = option(dict, "Keyword arguments for your own surrogate function.")
+    timeout: float = option(
+        30.0, "Seconds that your own advantage function may take for a group.", above=0, may_change=True
+    )
     reduction: Literal["trajectory", "token", "constant"] = option(
         "trajectory", "Mean by trajectory, mean over all steps, or sum over trajectories x `max_new_tokens`."
     )

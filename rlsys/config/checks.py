@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from rlsys.config.algorithm import complete_algorithm
@@ -11,13 +12,14 @@ from rlsys.config.options import check_bounds, leaves
 from rlsys.config.schema import ROLES, Config, DataConfig, EvalConfig, ModelConfig, RewardConfig, RolloutConfig
 from rlsys.config.world import check_world
 from rlsys.errors import InputError
-from rlsys.functions import is_url
+from rlsys.functions import is_url, split_spec
 
 # Metrics that `reward/NAME` and `eval/NAME` would hide.
 _TAKEN_NAMES = {"mean", "std", "reward", "unscored", "tied_groups", "length", "truncated", "loss"}
 _TAKEN_NAMES |= {"images", "unfinished_images", "turns", "timed_out"}
 _TAKEN_IN_WORLDS = {"mae", "mse", "psnr", "ssim", "lpips", "object_iou"}
-_OF_EPISODES = ("train", "eval", "eval_split", "prompts_per_step", "shuffle")  # the keys of `data` that apply
+# The keys of `data` that apply to a world model.
+_OF_EPISODES = ("train", "eval", "eval_split", "prompts_per_step", "shuffle", "short_episodes")
 
 
 def complete_and_check(config: Config) -> None:
@@ -78,6 +80,7 @@ def check_kind(config: Config) -> None:
     owned: list[tuple[str, str, Any]] = [
         ("world", "world", config.world),
         ("world", "eval", frames),
+        ("world", "data", DataConfig(short_episodes=config.data.short_episodes)),
         ("interleaved", "interleaved", config.interleaved),
         (
             "vision_language",
@@ -178,7 +181,7 @@ def _name_rewards(config: Config) -> None:
             reward.name = "server"
         elif reward.name is None:
             # A malformed `fn` gets its own message when it is loaded.
-            reward.name = re.sub(r"\W", "_", reward.fn.rpartition(":")[2]) or "reward"
+            reward.name = re.sub(r"\W", "_", split_spec(reward.fn)[1] or Path(reward.fn).stem) or "reward"
             if reward.name in _TAKEN_NAMES | _TAKEN_IN_WORLDS:
                 reward.name += "_fn"
     _check_names(config, _TAKEN_NAMES)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from rlsys.config.schema import Config
-from rlsys.functions import file_of, is_function_spec
+from rlsys.functions import file_of, is_function_spec, split_spec
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 
@@ -16,7 +16,9 @@ def map_paths(config: Config, change: Callable[[str, Kind, str], str]) -> None:
     """Replaces each path by `change(key, kind, path)`. Of `file.py:function`, the path is the file."""
 
     def function(key: str, spec: str) -> str:
-        return f"{change(key, 'function', str(file))}:{spec.rpartition(':')[2]}" if (file := file_of(spec)) else spec
+        if (file := file_of(spec)) is None:
+            return spec
+        return change(key, "function", str(file)) + spec.removeprefix(split_spec(spec)[0])
 
     config.env.tools = [function(f"env.tools.{index}", spec) for index, spec in enumerate(config.env.tools)]
     for key, section, kind in _named(config):

@@ -1,12 +1,14 @@
 """Every setting, with its default, its limits and its doc line. docs/config.md is generated from this file."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from rlsys.config.algorithm import AlgorithmConfig
 from rlsys.config.interleaved import InterleavedConfig
 from rlsys.config.options import REQUIRED, option
 from rlsys.config.world import WorldConfig
+from rlsys.model_files import locate_model
 from rlsys.schedule import Schedule
 
 Amount = int | float | Literal["auto"]
@@ -46,6 +48,11 @@ class RunConfig:
 class ModelConfig:
     # A model is recognised by content, so its path may change.
     path: str = option(REQUIRED, "A hub name, or a folder with safetensors weights.", may_change=True)
+    revisions: dict[str, str] = option(
+        dict,
+        "A branch, tag or commit by hub name, for the policy and reward models. A run keeps the commits of its start.",
+        may_change=True,
+    )
     kind: Literal["auto", "text", "vision_language", "interleaved", "world"] = option(
         "auto", "What the policy reads and makes. `auto` goes by the model's folder, and by the sections that are set."
     )
@@ -69,6 +76,10 @@ class ModelConfig:
     )
     train_vision: bool = option(False, "Train a vision-language model's tower too: its encoder and projection.")
     image_processor: dict[str, Any] = option(dict, "Settings of its image processor, as `do_image_splitting: false`.")
+
+    def folder(self) -> Path:
+        """Returns the folder with the model's files. A hub model that is not in the cache is fetched first."""
+        return locate_model(self.path, "model.path", self.revisions)
 
 
 @dataclass
@@ -97,6 +108,9 @@ class DataConfig:
         "refuse", "What becomes of an overlong row. Drops are counted.", may_change=True
     )
     chat_template_args: dict[str, Any] = option(dict, "Passed to the chat template, such as `enable_thinking: false`.")
+    short_episodes: Literal["refuse", "drop"] = option(
+        "refuse", "World models: what becomes of an episode that is too short. Drops are counted.", may_change=True
+    )
 
 
 @dataclass

@@ -1,29 +1,123 @@
-"""Telling a row's prompt and images from its other columns, in the layouts of TRL, verl and OpenRLHF."""
+"""Which column of a row serves as what, in the layouts of TRL, verl, OpenRLHF and Alpaca."""
 
+import os
+from dataclasses import dataclass
 from typing import Any
 
-from rlsys.column_names import plain_name
-from rlsys.config.schema import DataConfig
+from rlsys.answers import find_answer
+from rlsys.column_names import IMAGE_COLUMNS, plain_name
+from rlsys.config.schema import Config, DataConfig
 from rlsys.data.tables.sources import prompt_names
 from rlsys.data.tables.table import Row
+from rlsys.images import image_suffixes, source_of
+from rlsys.tools import are_schemas
+
+_IMAGES = ("images", "image")
+_SUFFIXES = (*image_suffixes(), ".heic", ".avif")  # with two that are then refused by name
+_BESIDE_AN_INSTRUCTION = ("context", "system", "history")  # data sets differ on where in the prompt these go
 
 
-def recognised(row: Row, data: DataConfig) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The row with `prompt` and `images` under those names, and the columns for the rewards, under both spellings."""
+@dataclass(frozen=True)
+class Columns:
+    values: dict[str, Any]  # the row, with its `prompt`, `images` and `completion` under those names
+    for_rewards: dict[str, Any]  # each column under its plain name, and as the file spells it
+    roles: dict[str, str]  # by role, such as `prompt` or `answer`, the column that serves as it
+
+
+def recognise(row: Row, config: Config) -> Columns:
+    """Returns the row by the roles of its columns. Raises ValueError, with the row, where that is not clear."""
+    source, content = _prompt(row, config.data)
+    for_rewards = {name: value for name, value in row.values.items() if name != "prompt" or source != "prompt"}
+    for_rewards |= {spelling: row.values[name] for spelling, name in row.spellings.items() if name in for_rewards}
+    if config.data.as_chat and isinstance(content, str) and content:
+        content = [{"role": "user", "content": content}]
+    values = row.values | {"prompt": content}
+    roles = {"prompt": source}
+    if image_column := _image_column(row, config):
+        roles["images"] = image_column
+        if config.data.image_column or image_column not in _IMAGES:
+            values |= {"images": row.values[image_column], "image": None}
+    if config.algorithm.supervised:
+        roles["completion"] = "output" if "output" in values and "completion" not in values else "completion"
+        values |= {"completion": values["output"]} if roles["completion"] == "output" else {}
+    if isinstance(content, list) and are_schemas(values.get("tools")):
+        roles["tools"] = "tools"
+    if config.rewards and (answer_column := find_answer(for_rewards, config.data.answer_column)[0]):
+        roles["answer"] = answer_column
+    return Columns(values, for_rewards, roles)
+
+
+def _prompt(row: Row, data: DataConfig) -> tuple[str, Any]:
+    """Returns the column of the prompt, and the prompt. Alpaca's is its instruction, an empty line, and its input."""
     values, names = row.values, prompt_names(data)
-    if (source := next((name for name in names if name in values), None)) is None:
+    source = next((name for name in names if name in values), None)
+    if source is None:
         raise ValueError(
             f"{row.where}: no {' or '.join(map(repr, names))} column; it has {', '.join(map(repr, values)) or 'none'}. "
             "Name the column in data.prompt_column"
         )
-    columns = {name: value for name, value in values.items() if name != "prompt" or source != "prompt"}
-    columns |= {spelling: values[name] for spelling, name in row.spellings.items() if name in columns}
-    content = values[source]
-    if data.as_chat and isinstance(content, str) and content:
-        content = [{"role": "user", "content": content}]
-    images = {}
-    if data.image_column:
-        if plain_name(data.image_column) not in values:
-            raise ValueError(f"{row.where}: no column {data.image_column!r} (data.image_column)")
-        images = {"images": values[plain_name(data.image_column)], "image": None}
-    return values | images | {"prompt": content}, columns
+    if source != "instruction" or data.prompt_column:
+        return source, values[source]
+    instruction, given = values["instruction"], values.get("input")
+    if unplaced := [name for name in _BESIDE_AN_INSTRUCTION if values.get(name)]:
+        raise ValueError(
+            f"{row.where}: it has an 'instruction' and a {unplaced[0]!r}; join them in a column 'prompt', or name the "
+            "one to use in data.prompt_column"
+        )
+    parts = [part for part in (instruction, given) if part is not None and str(part).strip()]
+    if len(parts) > 1 and any(isinstance(part, list | dict) for part in parts):
+        raise ValueError(f"{row.where}: 'instruction' or 'input' may be the prompt; name it in data.prompt_column")
+    content = "\n\n".join(map(str, parts)) if len(parts) > 1 else next(iter(parts), instruction)
+    return "instruction and input" if "input" in values else "instruction", content
+
+
+def _image_column(row: Row, config: Config) -> str | None:
+    """Returns the column with the images that the model is shown, if one has them."""
+    values = row.values
+    if named := config.data.image_column:
+        if plain_name(named) not in values:
+            raise ValueError(f"{row.where}: no column {named!r} (data.image_column)")
+        return plain_name(named)
+    if config.model.kind != "vision_language":
+        return None
+    if usual := [name for name in _IMAGES if values.get(name)]:
+        return usual[0]
+    if any(_has_inline_image(value) for value in values.values()):
+        return None
+    found = [name for name, value in values.items() if _holds_images(value, row, must_exist=name not in IMAGE_COLUMNS)]
+    found = [name for name in found if name != "completion_images"]
+    if len(found) > 1 or (found and found[0] not in IMAGE_COLUMNS):
+        raise ValueError(
+            f"{row.where}: it has images in {' and in '.join(map(repr, found))}, and none in 'images' or 'image'; name "
+            "the column to show in data.image_column"
+        )
+    return found[0] if found else None
+
+
+def _holds_images(value: Any, row: Row, *, must_exist: bool = False) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict):
+        return bool(first.get("bytes")) or _holds_images(
+            first.get("path") or first.get("image"), row, must_exist=must_exist
+        )
+    if not isinstance(first, str):
+        return isinstance(first, bytes)
+    if first.startswith("data:image/"):
+        return True
+    if not first.strip().lower().endswith(_SUFFIXES):
+        return False
+    try:
+        return not must_exist or os.path.isfile(source_of(first, row.folder))  # noqa: PTH113 (it never raises)
+    except ValueError:  # a URL, or a text that is too long for a path
+        return first.startswith(("http://", "https://"))
+
+
+def _has_inline_image(messages: Any) -> bool:
+    """Whether a value is a list of messages that name an image themselves."""
+    contents = (
+        [message.get("content") for message in messages if isinstance(message, dict)]
+        if isinstance(messages, list)
+        else []
+    )
+    parts = (part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict))
+    return any(part.get("image") or part.get("path") or part.get("url") for part in parts)

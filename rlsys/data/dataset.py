@@ -15,7 +15,7 @@ from rlsys.trajectory import Group, Prompt, Segment, Trajectory
 class Dataset:
     config: Config  # with all that follows from the model and the data filled in
     train: Sequence[Prompt]
-    sample: Sequence[Prompt]  # the training prompts that are in memory: all, or the first of a large set
+    sample: Sequence[Prompt]  # the training prompts that were checked: all, or some of a large set
     held_out: list[Prompt]
     fingerprints: Mapping[str, str]  # by what a user would call them
     background: np.ndarray | None = None  # float32 [height, width, 3]

@@ -11,7 +11,7 @@ from typing import Any
 
 from rlsys.config import Config
 from rlsys.config.interleaved import INTERLEAVED
-from rlsys.data.columns import recognised
+from rlsys.data.columns import Columns, recognise
 from rlsys.data.dataset import Dataset
 from rlsys.data.order import PromptOrder
 from rlsys.data.rows import Overlong, RowReader
@@ -21,7 +21,7 @@ from rlsys.images import pictures_of
 from rlsys.policies.interleaved import image_rule
 from rlsys.policies.loading import load_tokenizer
 from rlsys.policies.tokenizer import Tokenizer
-from rlsys.tools import template_arguments
+from rlsys.tools import Toolbox
 from rlsys.trajectory import Prompt
 from rlsys.vision.image_codec import BitCodec
 
@@ -35,15 +35,17 @@ class Prompts(Sequence[Prompt]):
 
     def __init__(self, which: str, reader: RowReader) -> None:
         self._which, self._reader = which, reader
+        self.roles: dict[str, dict[str, None]] = {}  # by role, the columns that serve as it, in their order
         with blaming(f"data.{self._which}"):
             self._table = open_table(reader.config.data, which)
             self._whole = which == "eval" or len(self._table) <= MOST_HELD
             first = range(len(self._table) if self._whole else MOST_HELD)
-            self._blank = dict.fromkeys(name for at in first for name in self._recognised(at)[1])
+            self._blank = dict.fromkeys(name for at in first for name in self._columns(at).for_rewards)
             tried = first if self._whole else first[:_SAMPLE]
             self.sample = [prompt for at in tried if (prompt := self._make(at))]
             if not self.sample:
                 raise ValueError(f"all of its first {len(tried):,} rows are too long, and were dropped")
+        self.checked = list(self.sample)  # and, of a large set, the rows that `check` has seen
 
     def __len__(self) -> int:
         return len(self.sample if self._whole else self._table)
@@ -64,7 +66,9 @@ class Prompts(Sequence[Prompt]):
             return f"{overlong:,} overlong rows are dropped" if overlong else ""
         rows = sorted(set(rows))
         with blaming(f"data.{self._which}"):
-            overlong = sum(self._make(at) is None for at in rows)
+            drawn = [prompt for at in rows if (prompt := self._make(at))]
+        self.checked += drawn
+        overlong = len(rows) - len(drawn)
         dropped = f"; {overlong:,} are overlong, and give way to the next row" if overlong else ""
         return f"the first {len(rows):,} rows that this run draws were checked{dropped}"
 
@@ -79,13 +83,18 @@ class Prompts(Sequence[Prompt]):
         rows = (self._table[at] for at in range(len(self._table) if self._whole else _SAMPLE))
         return [[picture.key for picture in pictures_of(row.values.get(column), row.folder)] for row in rows]
 
-    def _recognised(self, at: int) -> tuple[dict[str, Any], dict[str, Any]]:
-        return recognised(self._table[at], self._reader.config.data)
+    def _columns(self, at: int) -> Columns:
+        """Also notes which columns serve as what."""
+        columns = recognise(self._table[at], self._reader.config)
+        for role, name in columns.roles.items():
+            self.roles.setdefault(role, {})[name] = None
+        return columns
 
     def _make(self, at: int) -> Prompt | None:
         """None for a row that is dropped."""
         row, data = self._table[at], self._reader.config.data
-        values, columns = recognised(row, data)
+        columns = recognise(row, self._reader.config)
+        values = columns.values
         try:
             prompt = _prompt(self._reader, values, _id(values, at + 1), row.folder, held_out=self._which == "eval")
         except Overlong as error:
@@ -94,7 +103,7 @@ class Prompts(Sequence[Prompt]):
             return None
         except ValueError as error:
             raise ValueError(f"{row.where}: {error}") from None
-        return replace(prompt, columns=self._blank | columns)
+        return replace(prompt, columns=self._blank | columns.for_rewards, where=row.where)
 
 
 def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
@@ -105,9 +114,12 @@ def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
         config = replace(config, interleaved=INTERLEAVED.complete(config.interleaved, folder, shape))
         drawing = image_rule(config.interleaved, tokenizer), codec
         fingerprints[codec.KEY] = codec.fingerprint(codec.trial)
-    reader = RowReader(config, tokenizer, drawing, template_arguments(config, tokenizer))
+    toolbox = Toolbox(config, tokenizer) if config.env.tools else None
+    reader = RowReader(config, tokenizer, drawing, toolbox.schemas if toolbox else ())
     train, held_out = Prompts("train", reader), Prompts("eval", reader) if config.data.eval else None
     notes = {
+        "columns": "; ".join(f"{role}: {' or '.join(names)}" for role, names in train.roles.items()),
+        "tool calls": toolbox.description if toolbox else "",
         "data.train": train.check(islice(PromptOrder.of(config, len(train)).of_run(config), MOST_HELD)),
         "data.eval": held_out.check(()) if held_out else "",
     }
@@ -117,7 +129,7 @@ def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
         fingerprints["completion_images"] = _digest(train.image_keys("completion_images"))
     fingerprints["the tokenised data"] = tokens_fingerprint(train.sample + evaluated, tokenizer)
     notes = {key: note for key, note in notes.items() if note}
-    return Dataset(config, train, train.sample, evaluated, fingerprints, notes=notes)
+    return Dataset(config, train, train.checked, evaluated, fingerprints, notes=notes)
 
 
 def prompts_fingerprint(prompts: Sequence[Prompt]) -> str:
@@ -137,7 +149,7 @@ def tokens_fingerprint(prompts: Sequence[Prompt], tokenizer: Tokenizer) -> str:
 
 def _prompt(reader: RowReader, row: dict[str, Any], name: str | int, folder: Path, *, held_out: bool) -> Prompt:
     config, content = reader.config, reader.content(row)
-    tokens = reader.tokens(content, pictures := reader.pictures(row, folder))
+    tokens = reader.tokens(row, pictures := reader.pictures(row, folder))
     # A held-out row needs no completion; those that have one give `eval/loss`.
     given = config.algorithm.supervised and (not held_out or row.get("completion") is not None)
     if held_out or not given:
@@ -147,7 +159,7 @@ def _prompt(reader: RowReader, row: dict[str, Any], name: str | int, folder: Pat
             tokens, "rollout.max_new_tokens" + " with the end tokens of images" * bool(forced), most + forced
         )
     target = reader.target(row, tokens, pictures, folder) if given else None
-    return Prompt(name, tokens, content, {}, target=target, pictures=pictures, marked=reader.marked(content, pictures))
+    return Prompt(name, tokens, content, {}, target=target, pictures=pictures, marked=reader.marked(row, pictures))
 
 
 def _id(row: dict[str, Any], number: int) -> str | int:

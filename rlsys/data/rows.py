@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,14 @@ from rlsys.images import TAG, open_picture, pictures_of
 from rlsys.policies.processor import Processor
 from rlsys.policies.tokenizer import Tokenizer
 from rlsys.policies.transcript import ImageRule, Transcript
-from rlsys.trajectory import TEXT, Messages, Picture, Segment
+from rlsys.tools import require_told, template_arguments
+from rlsys.trajectory import TEXT, Messages, Picture, Segment, message_text
 from rlsys.vision.image_codec import BitCodec
 
 # The arguments that rewards get from us.
 _RESERVED = ("prompts", "completions", "completion_ids", "drawn_images")
 _RESERVED_BY_ENV = ("turns", "environment_rewards")
-_MOST_CHARACTERS = 256  # in a token
+_LONGEST_COMPLETION = 1 << 20  # tokens, where the model states no context length
 
 
 class Overlong(ValueError):
@@ -31,7 +33,7 @@ class RowReader:
     config: Config
     tokenizer: Tokenizer
     drawing: tuple[ImageRule, BitCodec] | None = None  # of an interleaved policy
-    template_args: dict[str, Any] = field(default_factory=dict)
+    tools: Sequence[Mapping[str, Any]] = ()  # the schemas of `env.tools`
 
     def content(self, row: dict[str, Any]) -> str | Messages:
         reserved = _RESERVED + _RESERVED_BY_ENV * self.config.env.is_on
@@ -63,14 +65,23 @@ class RowReader:
             raise ValueError(f"it has images in {' and in '.join(map(repr, found))}; put them in one")
         return tuple(next(iter(found.values()), ()))
 
-    def tokens(self, content: str | Messages, pictures: tuple[Picture, ...]) -> np.ndarray:
-        data = self.config.data
-        if not pictures and (size := len(str(content))) > _MOST_CHARACTERS * data.max_prompt_tokens + 10_000:
-            raise Overlong(f"the prompt has {size:,} characters, far over data.max_prompt_tokens")
+    def template_args(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Returns what this row passes to the chat template, beside `data.chat_template_args`."""
+        return {} if isinstance(row["prompt"], str) else template_arguments(row, self.tools)
+
+    def tokens(self, row: dict[str, Any], pictures: tuple[Picture, ...]) -> np.ndarray:
+        """Returns the ids of the row's prompt, which `content` has checked."""
+        data, content, arguments = self.config.data, row["prompt"], self.template_args(row)
+        text = content if isinstance(content, str) else "".join(map(message_text, content))
+        text += json.dumps(arguments, default=str) if arguments else ""
+        if self.tokenizer.is_far_over(text, data.max_prompt_tokens):
+            raise Overlong(f"the prompt has {len(text):,} characters, far over data.max_prompt_tokens")
+        if row.get("tools") is not None and arguments.get("tools") is row["tools"]:
+            require_told(self.tokenizer, content, arguments)
         if isinstance(self.tokenizer, Processor):
-            tokens = self.tokenizer.encode_with(content, pictures, self.template_args)
+            tokens = self.tokenizer.encode_with(content, pictures, arguments)
         else:
-            tokens = np.array(self.tokenizer.encode(content, self.template_args), np.int32)
+            tokens = np.array(self.tokenizer.encode(content, arguments), np.int32)
         if not len(tokens):
             raise ValueError("the prompt has no tokens")
         if len(tokens) > data.max_prompt_tokens:
@@ -83,10 +94,10 @@ class RowReader:
         self._check_embedded("prompt", tokens)
         return tokens
 
-    def marked(self, content: str | Messages, pictures: tuple[Picture, ...]) -> np.ndarray | None:
+    def marked(self, row: dict[str, Any], pictures: tuple[Picture, ...]) -> np.ndarray | None:
         if not (pictures and isinstance(self.tokenizer, Processor)):
             return None
-        return self.tokenizer.encode_marked(content, len(pictures), self.template_args)
+        return self.tokenizer.encode_marked(row["prompt"], len(pictures), self.template_args(row))
 
     def check_room(self, tokens: np.ndarray, what: str, following: int) -> None:
         if (most := self.tokenizer.context_length) is not None and len(tokens) + following > most:
@@ -96,12 +107,13 @@ class RowReader:
 
     def target(self, row: dict[str, Any], tokens: np.ndarray, pictures: tuple[Picture, ...], folder: Path) -> Segment:
         """The prompt and its `completion`, laid out as if the policy had made it."""
-        text, content, arguments = _completion(row), row["prompt"], self.template_args
+        content, arguments = row["prompt"], self.template_args(row)
+        text = self._completion_text(row)
         *pieces, last = text.split(TAG) if self.drawing else [text]
         ids = [self.tokenizer.continuation(content, pieces[0], arguments)] if pieces else []
         ids += [self.tokenizer.continuation(TAG, piece, arguments) for piece in pieces[1:]]
         ending = self.tokenizer.continuation(TAG if pieces else content, last, arguments)
-        ids.append(self.tokenizer.closed(content, ending, arguments))
+        ids.append(self.tokenizer.closed(content, ending))
         self._check_embedded("completion", np.concatenate(ids))
         if self.drawing:
             segment = self._with_images(tokens, ids, pictures_of(row.get("completion_images"), folder))
@@ -110,6 +122,21 @@ class RowReader:
             segment = Segment.continuing(tokens, TEXT, chosen, np.zeros(len(chosen), np.float32), pictures=pictures)
         self.check_room(tokens, "its completion", len(segment.tokens) + 1 - len(tokens))
         return segment
+
+    def _completion_text(self, row: dict[str, Any]) -> str:
+        """Returns what the model is to write. Text stays as it is, and a message is written as the template does."""
+        completion, prompt = _completion(row), row["prompt"]
+        text = completion if isinstance(completion, str) else message_text(completion)
+        most = self.tokenizer.context_length or _LONGEST_COMPLETION
+        if self.tokenizer.is_far_over(text, most):
+            raise Overlong(f"the completion has {len(text):,} characters, far over the model's {most:,} positions")
+        if isinstance(completion, str):
+            return completion
+        if isinstance(prompt, list) and prompt[-1]["role"] != "assistant":
+            return self.tokenizer.chat.completion(completion, self.template_args(row), self.tokenizer.end_tokens)
+        if completion.get("tool_calls") or completion.get("reasoning_content"):
+            raise ValueError("a completion with tool calls or reasoning needs a prompt of messages, with no prefill")
+        return self.tokenizer.chat.assistant_text(completion["content"])
 
     def _with_images(self, prompt: np.ndarray, texts: list[list[int]], pictures: list[Picture]) -> Segment:
         assert self.drawing
@@ -144,11 +171,12 @@ class RowReader:
         # A chat template would write a misspelt role into the prompt, or drop the message.
         if not re.fullmatch("[a-z_]+", message["role"]):
             raise ValueError(f"the role of message {number} is {message['role']!r}; write it as in 'user' or 'system'")
+        _check_calls(message, f"message {number}")
         content, sees = message.get("content"), isinstance(self.tokenizer, Processor)
         if sees and isinstance(content, list):
             if wrong := [part for part in content if not _is_part(part)]:
                 raise ValueError(f"a part of message {number} is neither a text nor an image: {_shown(wrong[0])}")
-        elif not isinstance(content, str) and not message.get("tool_calls"):
+        elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             parts = ", as model.kind is not vision_language" if isinstance(content, list) else ""
             raise ValueError(f"the content of message {number} must be text{parts}")
 
@@ -158,16 +186,34 @@ def _is_part(part: Any) -> bool:
     return kind == "image" or (kind == "text" and isinstance(part.get("text"), str))
 
 
-def _completion(row: dict[str, Any]) -> str:
-    completion = row.get("completion")
-    if isinstance(completion, list) and len(completion) == 1 and isinstance(completion[0], dict):
-        completion = completion[0].get("content") if completion[0].get("role") == "assistant" else completion
-    if isinstance(completion, list) and all(_is_part(part) and part["type"] == "text" for part in completion):
-        completion = "".join(part["text"] for part in completion)
-    if not isinstance(completion, str):
-        found = f"not {_shown(completion)}" if "completion" in row else "and this row has none"
-        raise ValueError(f"supervised training needs a 'completion', as text or one assistant message, {found}")
-    return completion
+def _check_calls(message: dict[str, Any], which: str) -> None:
+    calls = message.get("tool_calls") or []
+    for call in calls if isinstance(calls, list) else [None]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise ValueError(f"the tool_calls of {which} must be a list of calls, each with a name: {_shown(calls)}")
+
+
+def _completion(row: dict[str, Any]) -> str | dict[str, Any]:
+    """Returns the row's completion as text, or as one assistant message whose content is text."""
+    given = row.get("completion")
+    message = given[0] if isinstance(given, list) and len(given) == 1 else given
+    if isinstance(message, dict) and message.get("role") == "assistant":
+        _check_calls(message, "the completion")
+        content = _joined(message.get("content"))
+        if isinstance(content, str) or (content is None and message.get("tool_calls")):
+            return message | {"content": content or ""}
+    elif isinstance(text := _joined(given), str):
+        return text
+    found = f"not {_shown(given)}" if "completion" in row else "and this row has none"
+    raise ValueError(f"supervised training needs a 'completion', as text or one assistant message, {found}")
+
+
+def _joined(content: Any) -> Any:
+    """Returns a list of text parts as one text, and anything else as it is."""
+    if isinstance(content, list) and all(_is_part(part) and part["type"] == "text" for part in content):
+        return "".join(part["text"] for part in content)
+    return content
 
 
 def _shown(value: Any) -> str:

@@ -28,7 +28,6 @@ from rlsys.policies import memory
 from rlsys.policies.instructions import KEY, encode_instructions
 from rlsys.policies.model_config import context_length, read_config
 from rlsys.runs.folder import RunFolder
-from rlsys.runs.logs import METRICS
 from rlsys.trajectory import Clip, Instruction, Prompt, Scene
 from rlsys.vision.video_codec import Codec
 
@@ -59,7 +58,7 @@ def load_scenes(config: Config, folder: Path) -> Dataset:
         KEY: _encoder_fingerprint(world),
     }
 
-    stored_run = _stored_identity(config.run.dir)
+    stored_run = RunFolder(config.run.dir).binding_identity(config)
     train_actions = _actions(train)
     ranges, origin = _action_ranges(world, stored_run, train_actions)
     world = replace(world, action_ranges=ranges)
@@ -121,15 +120,6 @@ def _long_enough(cases: Sequence[Case], cut: Cut, short_episodes: str) -> list[C
             f"({len(cases) - len(kept):,} of {len(cases):,}), set data.short_episodes: drop"
         )
     return kept
-
-
-def _stored_identity(run_dir: str) -> Mapping[str, Any]:
-    """The identity of the run in `run_dir`. Empty if none has finished a step, since such a folder takes any config."""
-    run = RunFolder(run_dir)
-    record = run.record()
-    if record and (run.checkpoints.steps() or run.model.exists() or any(row["step"] for row in run.logs.read(METRICS))):
-        return record["identity"]
-    return {}
 
 
 def _is_resumed(

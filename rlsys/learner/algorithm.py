@@ -12,9 +12,10 @@ from rlsys import objectives
 from rlsys.arrays import seeded
 from rlsys.config import Config
 from rlsys.config.algorithm import AlgorithmConfig
-from rlsys.errors import InputError, RunError
-from rlsys.functions import load_function
+from rlsys.errors import InputError, RunError, shown
+from rlsys.functions import load_function, what_it_raised
 from rlsys.seeding import Stream, stream_seed
+from rlsys.waiting import Overdue, call_within
 
 
 class Algorithm:
@@ -49,11 +50,11 @@ class Algorithm:
         if self._group_advantage is None or not rewards:
             return [0.0] * len(rewards)
         with seeded(stream_seed(self._seed, Stream.ADVANTAGE, batch, slot)):  # an advantage may draw at random
-            result = self._group_advantage(torch.tensor(rewards, dtype=torch.float64))
+            result = self._call("advantage", partial(self._group_advantage, torch.tensor(rewards, dtype=torch.float64)))
         if not isinstance(result, Tensor) or result.shape != (len(rewards),) or not result.isfinite().all():
             raise RunError(
                 f"algorithm.advantage: must return a tensor of {len(rewards)} finite numbers, "
-                f"but for the rewards {list(rewards)} it gave {result!r:.200}"
+                f"but for the rewards {list(rewards)} it gave {shown(result)}"
             )
         return result.tolist()
 
@@ -67,15 +68,24 @@ class Algorithm:
         """Tries users' functions on a made-up group, so that a fault in one shows before a model loads."""
         logprobs = torch.tensor([[-1.0], [-2.0]], requires_grad=True)
         targets = objectives.StepTargets(torch.tensor([1.0, -1.0]), torch.ones(2))
-        part = "advantage"
+        objective = objectives.Objective(self._surrogate)
         try:
             self.advantages([float(member % 2) for member in range(self._group_size)], 0, 0)
-            part = "surrogate"
-            objectives.Objective(self._surrogate).policy_loss(objectives.StepScores(logprobs), targets).backward()
+            self._call("surrogate", lambda: objective.policy_loss(objectives.StepScores(logprobs), targets).backward())
         except RunError as error:
-            raise InputError(str(error)) from error
-        except Exception as error:
-            raise InputError(f"algorithm.{part}: a trial call failed with {type(error).__name__}: {error}") from error
+            raise InputError(str(error).replace(": ", ": a trial call failed: ", 1)) from None
+
+    def _call(self, part: str, call: Callable[[], Any]) -> Any:
+        """Calls the `advantage` or the `surrogate`. A user's gets a time limit, and its failure is one line."""
+        name = getattr(self.config, part)
+        if ":" not in name:
+            return call()
+        try:
+            return call_within(self.config.timeout, call)
+        except Overdue as error:
+            raise RunError(f"algorithm.{part}: {name} {error} (algorithm.timeout)") from None
+        except (Exception, SystemExit) as error:
+            raise RunError(f"algorithm.{part}: {name} {what_it_raised(error)}") from None
 
 
 def _function(settings: AlgorithmConfig, part: str, arguments: int) -> Callable[..., Any]:

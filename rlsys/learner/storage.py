@@ -1,21 +1,22 @@
 """The tensor files of a checkpoint, and exporting a model from them. They hold whole tensors, so any topology loads."""
 
+import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import GenerationConfig
 
 from rlsys.arrays import to_array, to_tensor
 from rlsys.config import Config
 from rlsys.errors import InputError
-from rlsys.files import Digests, atomic_folder, digest, sync
-from rlsys.model_files import locate_model
-from rlsys.policies.loading import read_policy
+from rlsys.files import Digests, atomic_folder, digest, sync, write_json
+from rlsys.policies.loading import load_tokenizer, read_policy
 from rlsys.policies.weights import Bucket, load_buckets
 
 POLICY = "policy."  # starts the names of the policy's parameters, as against the critic's
@@ -89,4 +90,20 @@ def export_model(config: Config, checkpoint: Path, destination: Path, *, merge: 
         policy.adapters.merge()
         policy.adapters = None
     with atomic_folder(destination) as folder:
-        policy.save(folder, locate_model(config.model.path))
+        policy.save(folder, config.model.folder())
+        if not config.is_world:
+            _list_end_tokens(folder, policy.model.config, load_tokenizer(config).end_ids)
+
+
+def _list_end_tokens(folder: Path, model_config: Any, end_ids: list[int]) -> None:
+    """Adds the run's end tokens to those of the exported generation config, so that `generate` stops where it did."""
+    file = folder / "generation_config.json"
+    if file.exists():
+        settings = json.loads(file.read_bytes())
+    else:
+        settings = GenerationConfig.from_model_config(model_config).to_diff_dict()
+        settings.pop("_from_model_config", None)  # with it, transformers would prefer the model's config again
+    listed = settings.get("eos_token_id")
+    listed = [] if listed is None else listed if isinstance(listed, list) else [listed]
+    if unlisted := [token for token in end_ids if token not in listed]:
+        write_json(file, settings | {"eos_token_id": listed + unlisted})

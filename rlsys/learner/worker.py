@@ -19,7 +19,7 @@ from rlsys.learner.module import LearnerModule
 from rlsys.learner.shares import Example, Share, owned
 from rlsys.learner.storage import POLICY, PartWriter, part_files, read_part
 from rlsys.learner.update import Update
-from rlsys.model_files import locate_model, parameter_counts
+from rlsys.model_files import parameter_counts
 from rlsys.objectives import Statistics
 from rlsys.outcomes import Advantages
 from rlsys.policies.loading import load_policy, read_policy
@@ -160,7 +160,7 @@ class LearnerWorker:
 
 def _stored_in_bf16(config: Config) -> bool:
     stock = config.model.kind in ("auto", "text", "vision_language")  # other kinds add weights of their own
-    return stock and parameter_counts(locate_model(config.model.path)).keys() == {"BF16"}
+    return stock and parameter_counts(config.model.folder()).keys() == {"BF16"}
 
 
 def _metrics(summaries: list[dict[str, float]], norms: list[float | None], mini_batches: int) -> dict[str, float]:

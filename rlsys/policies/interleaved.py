@@ -109,5 +109,5 @@ class InterleavedPolicy(Policy):
     def _save_companions(self, folder: Path, source: Path) -> None:
         super()._save_companions(folder, source)
         INTERLEAVED.write(self._settings, folder)
-        save_file(self.bits.state_dict(), folder / _WEIGHTS)
+        save_file({name: tensor.contiguous() for name, tensor in self.bits.state_dict().items()}, folder / _WEIGHTS)
         bundle_codec(self._settings, source, folder)

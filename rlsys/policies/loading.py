@@ -10,7 +10,6 @@ import transformers
 from rlsys.arrays import local_device
 from rlsys.config import Config
 from rlsys.errors import InputError
-from rlsys.model_files import locate_model
 from rlsys.policies.interleaved import InterleavedPolicy
 from rlsys.policies.lora import Adapters
 from rlsys.policies.model_config import whole_config
@@ -52,13 +51,13 @@ def compute_type(config: Config) -> torch.dtype:
 
 def read_policy(config: Config, dtype: torch.dtype) -> Policy:
     """As it is stored: on the CPU, and unchecked. The config is a plan's."""
-    folder = locate_model(config.model.path)
+    folder = config.model.folder()
     return _policy(load_model(folder, dtype, vision=config.model.kind == "vision_language"), config, folder)
 
 
 def empty_policy(config: Config) -> Policy:
     """The names and shapes of its parameters, without their values."""
-    folder, family = locate_model(config.model.path), _family(vision=config.model.kind == "vision_language")
+    folder, family = config.model.folder(), _family(vision=config.model.kind == "vision_language")
     with torch.device("meta"):
         return _policy(family.from_config(whole_config(folder), trust_remote_code=False), config, folder)
 
@@ -83,8 +82,11 @@ def _of_kind(model: Any, config: Config, folder: Path) -> Policy:
 
 
 def load_tokenizer(config: Config, now: datetime | None = None) -> Tokenizer:
-    folder, model = locate_model(config.model.path), config.model
-    return Processor(folder, model.image_processor, now) if model.kind == "vision_language" else Tokenizer(folder, now)
+    """Returns the policy's tokenizer, with `data.chat_template_args`. `now` is the time that its template is told."""
+    folder, template_args = config.model.folder(), config.data.chat_template_args
+    if config.model.kind == "vision_language":
+        return Processor(folder, config.model.image_processor, now, template_args)
+    return Tokenizer(folder, now, template_args)
 
 
 def load_model(folder: Path, dtype: torch.dtype, *, vision: bool = False) -> Any:

@@ -34,6 +34,7 @@ class Adapters:
         with seeded(config.run.seed):  # every actor must start from the same weights
             self._wrapper = peft.get_peft_model(model, settings, autocast_adapter_dtype=False).eval()
         settings.base_model_name_or_path = config.model.path
+        settings.revision = config.model.revisions.get(config.model.path)
 
     def save(self, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
         """Writes a folder for peft or vLLM; with `weights`, by their names in the model, those in place of its own."""

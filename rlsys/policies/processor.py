@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -14,6 +15,7 @@ import transformers
 from PIL import Image
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
+from rlsys.chat import encoding
 from rlsys.contents import MOST_ROWS, content_ids
 from rlsys.errors import InputError
 from rlsys.files import write_json
@@ -25,8 +27,15 @@ _IMAGE = {"type": "image"}
 
 
 class Processor(Tokenizer):
-    def __init__(self, folder: Path, arguments: Mapping[str, Any], now: datetime | None = None) -> None:
-        super().__init__(folder, now, vision=True)
+    def __init__(
+        self,
+        folder: Path,
+        arguments: Mapping[str, Any],
+        now: datetime | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`arguments` are settings of the image processor."""
+        super().__init__(folder, now, template_args, vision=True)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         try:
             self._processor = _without_video(PROCESSOR_MAPPING[type(config)]).from_pretrained(folder)
@@ -42,6 +51,11 @@ class Processor(Tokenizer):
         marks = (self.placeholder, getattr(config, "video_token_id", None))
         self.banned_ids = [mark for mark in marks if mark is not None and mark < self.classes]
 
+    def prompt_text(self, content: str | Messages, template_args: Mapping[str, Any]) -> str:
+        if not isinstance(content, str):
+            content = [message | {"content": _parts(message.get("content"))} for message in content]
+        return super().prompt_text(content, template_args)
+
     def encode_with(
         self, content: str | Messages, pictures: Sequence[Picture], template_args: Mapping[str, Any]
     ) -> np.ndarray:
@@ -53,7 +67,7 @@ class Processor(Tokenizer):
                 raise ValueError("the prompt holds the model's image token, but the row has no image")
             return tokens
         images = [open_picture(picture) for picture in pictures]
-        tokens = self._run([text], [images], add_special_tokens=self._lacks_start(text))["input_ids"][0].numpy().copy()
+        tokens = self._expanded(text, images)
         places = np.flatnonzero(tokens == self.placeholder)
         counts = [len(places)]
         if len(images) > 1:
@@ -69,7 +83,7 @@ class Processor(Tokenizer):
     def encode_marked(self, content: str | Messages, images: int, template_args: Mapping[str, Any]) -> np.ndarray:
         """With the model's bare mark for each image."""
         text = self._marked(content, images, template_args)
-        return np.array(self._inner.encode(text, add_special_tokens=self._lacks_start(text)), np.int32)
+        return np.array(self.encode(text, {}), np.int32)
 
     def inputs(self, rows: Sequence[Sequence[Image.Image]]) -> dict[str, Any]:
         """The model's inputs for rows that each hold their images and a word."""
@@ -84,6 +98,21 @@ class Processor(Tokenizer):
         changed.save_pretrained(folder)
         if whole.exists() and "image_processor" in (stored := json.loads(whole.read_bytes())):
             write_json(whole, stored | {"image_processor": json.loads(changed.to_json_string())})
+
+    def _expanded(self, text: str, images: Sequence[Image.Image]) -> np.ndarray:
+        """Returns the ids of a text with all the positions of its images. The processor knows nothing of breaks."""
+        ids: list[int] = []
+        waiting = iter(images)
+        for piece in text.split(encoding.BREAK):
+            count = piece.count(str(self._processor.image_token)) if piece != text else len(images)
+            if count:
+                adds_start = not ids and self._lacks_start(piece)
+                ids += self._run([piece], [list(islice(waiting, count))], add_special_tokens=adds_start)["input_ids"][
+                    0
+                ].tolist()
+            else:
+                ids += self.continuation("\n", piece, {}) if ids else self.encode(piece, {})
+        return np.array(ids, np.int64)
 
     def _lacks_start(self, text: str) -> bool:
         """As transformers has it: a template may write the first token itself."""
@@ -114,10 +143,6 @@ class Processor(Tokenizer):
     def _mark(self) -> str:
         around = (getattr(self._processor, f"vision_{side}_token", "") for side in ("start", "end"))
         return str(self._processor.image_token).join(around)
-
-    def _render(self, messages: Messages, options: Mapping[str, Any]) -> str:
-        """Some of these templates drop a content that is plain text."""
-        return super()._render([m | {"content": _parts(m.get("content"))} for m in messages], options)
 
 
 def _parts(content: Any) -> list[dict[str, str]]:

@@ -3,22 +3,29 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 
+from rlsys.chat import encoding, thinking
+from rlsys.chat.template import Arguments, ChatTemplate
 from rlsys.errors import InputError
 from rlsys.policies.model_config import context_length, read_config
 from rlsys.trajectory import Messages
 
-_MARK = "the-reply"
+_MOST_CHARACTERS = 256  # in a token
+_PIECE = 1 << 15  # characters of a long text that are tokenised at once, to count its tokens
+_TOKENS_ADDED_BY_A_CUT = 16  # at most, where such a piece ends inside a word
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, now: datetime | None = None, *, vision: bool = False) -> None:
-        """`now` is the time that chat templates are told; some write the date into every prompt."""
-        self._clock = {} if now is None else {"strftime_now": now.strftime}
+    def __init__(
+        self, folder: Path, now: datetime | None = None, template_args: Arguments | None = None, *, vision: bool = False
+    ) -> None:
+        """`template_args` go to every use of the chat template. `now` is the time for those that write the date."""
         config = read_config(folder, vision=vision)
         try:
             self._inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -30,75 +37,95 @@ class Tokenizer:
         # Without its files, transformers makes a tokenizer that knows only the special tokens.
         if len(self._inner) <= len(self._inner.all_special_ids):
             raise InputError(f"model.path: {folder} has no tokenizer files")
+        self.chat = ChatTemplate(self._inner, template_args, now, parts=vision)
         self.classes: int = config.vocab_size
         self.context_length = context_length(config)
         ends = (self._inner.eos_token_id, generation_ends, getattr(config, "eos_token_id", None))
         ids = {end for given in ends for end in (given if isinstance(given, list) else [given])}
-        self.end_ids: list[int] = sorted(end for end in ids if end is not None and end < self.classes)
+        self._declared_ends: list[int] = sorted(end for end in ids if end is not None and end < self.classes)
         self.banned_ids: list[int] = []  # never proposed
 
-    def encode(self, content: str | Messages, template_args: Mapping[str, Any]) -> list[int]:
-        """Raises ValueError with the cause."""
-        if isinstance(content, str):
-            ids, plain = self._inner.encode(content), self._inner.encode(content, add_special_tokens=False)
-            # Keep a BOS that the tokenizer adds, unless the text has its own; never an end token that it adds.
-            bos = [self._inner.bos_token_id]
-            return bos + plain if ids[:1] == bos and plain[:1] != bos else plain
-        return self._inner.encode(self.prompt_text(content, template_args), add_special_tokens=False)
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """The tokens that end a completion: those in the model's files, and those with which its template ends one."""
+        return sorted({*self._declared_ends, *self._turn_end_ids, *self._ids(self.chat.call_ends())})
 
-    def prompt_text(self, content: str | Messages, template_args: Mapping[str, Any]) -> str:
-        if isinstance(content, str):
-            return content
-        if not self._inner.chat_template:
-            raise ValueError("the prompt is a list of messages, but the model has no chat template")
-        prefilled = content[-1]["role"] == "assistant"
-        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled, **template_args}
-        return self._render(content, options)
+    @property
+    def end_tokens(self) -> list[str]:
+        return self._spelled(self.end_ids)
 
-    def continuation(self, prompt: str | Messages, text: str, template_args: Mapping[str, Any]) -> list[int]:
-        """The tokens of `text` as it follows the prompt. On its own, some tokenizers would put a space before it."""
-        for before in (self.prompt_text(prompt, template_args), "\n"):
-            start, whole = (self._inner.encode(own, add_special_tokens=False) for own in (before, before + text))
-            if whole[: len(start)] == start:  # or else a token spans both
-                return whole[len(start) :]
-        return self._inner.encode(text, add_special_tokens=False)
+    @property
+    def response_template(self) -> Mapping[str, Any] | None:
+        """What the tokenizer's own files say of how to parse a reply, if anything."""
+        return getattr(self._inner, "response_template", None)
 
-    def closed(self, prompt: str | Messages, ids: list[int], template_args: Mapping[str, Any]) -> list[int]:
-        """A completion's tokens with the end token that a policy would choose. Raises ValueError with the cause."""
+    def encode(self, content: str | Messages, template_args: Arguments) -> list[int]:
+        """Returns a prompt's ids. Text keeps its control tokens, and messages have none. Raises ValueError."""
+        ids = encoding.encode(self._inner, self.prompt_text(content, template_args))
+        return self._with_bos(ids) if isinstance(content, str) else ids
+
+    def prompt_text(self, content: str | Messages, template_args: Arguments) -> str:
+        return content if isinstance(content, str) else self.chat.prompt(content, template_args)
+
+    def is_far_over(self, text: str, limit: int) -> bool:
+        """Whether a long text surely has over `limit` tokens. Tokenising it whole takes 100 times its size."""
+        if len(text) <= _PIECE:
+            return False
+        if len(text) > _MOST_CHARACTERS * limit:
+            return True
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            count += len(encoding.encode(self._inner, text[start : start + _PIECE])) - _TOKENS_ADDED_BY_A_CUT
+            if count > limit:
+                return True
+        return False
+
+    def continuation(self, prompt: str | Messages, text: str, template_args: Arguments) -> list[int]:
+        """Returns the tokens of `text` as it follows the prompt."""
+        return encoding.encode_after(self._inner, self.prompt_text(prompt, template_args), text)
+
+    def closed(self, prompt: str | Messages, ids: list[int]) -> list[int]:
+        """Returns a completion's tokens with the end token that a policy would choose. Raises ValueError."""
         ends = [self._inner.eos_token_id, *self.end_ids]
         if not isinstance(prompt, str):
-            # Some chat models end a turn with another token than their tokenizer's own.
-            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
-            after = self._render(turns, template_args).rpartition(_MARK)[2]
-            ends = self._inner.encode(after, add_special_tokens=False) + ends
+            ends = self.chat.closing_ids() + self._turn_end_ids + ends
         if not (ends := [end for end in ends if end in self.end_ids]):
             raise ValueError("the model has no end token to close the completion with")
         return ids if ids and ids[-1] in self.end_ids else [*ids, ends[0]]
 
-    def between_turns(self, last: int, messages: Messages, template_args: Mapping[str, Any] | None) -> list[int]:
-        """What leads from a turn that ended with the token `last` to the next. Without `template_args`, plain text."""
-        text = "".join(message["content"] for message in messages)
-        if template_args is not None:
-            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
-            options = {"add_generation_prompt": True, **template_args}
-            text, bare = (self._render(turns + own, options).partition(_MARK)[2] for own in (messages, []))
-            if messages and text == bare:
-                raise ValueError(f"the chat template leaves out a message with the role {messages[0].get('role')!r}")
-        # After the token itself, as some tokenizers put a space before a text that stands alone.
-        ids = [
-            token for token in self.continuation(self.decode([last], special=True), text, {}) if token < self.classes
-        ]
-        closed = last in self.end_ids and bool(ids) and ids[0] in self.end_ids
-        return [token for token in ids[closed:] if token not in self.banned_ids]
+    def between_turns(self, last: int, observation: Messages, template_args: Arguments | None) -> list[int]:
+        """Returns the tokens from a turn that ended with the token `last` to the next. Raises ValueError.
 
-    def _render(self, messages: Messages, options: Mapping[str, Any]) -> str:
-        try:
-            return self._inner.apply_chat_template(messages, tokenize=False, **{**self._clock, **options})
-        except Exception as error:
-            raise ValueError(f"the chat template failed with {type(error).__name__}: {error}") from error
+        Without `template_args` the prompt is plain text, and so is the observation, with its control tokens.
+        """
+        last_token = self.decode([last], special=True)
+        if template_args is None:
+            text = "".join(message["content"] for message in observation)
+            if last in self.end_ids and (repeated := encoding.any_of(self.end_tokens).match(text)):
+                text = text[repeated.end() :]
+        else:
+            text = self.chat.between_turns(last_token, observation, template_args, self.end_tokens)
+        ids = encoding.encode_after(self._inner, last_token, text)
+        return [token for token in ids if token < self.classes and token not in self.banned_ids]
+
+    def open_thinking(self, prompt: np.ndarray) -> str:
+        """Returns the tag of a thinking block that the prompt leaves open for the model, or an empty text."""
+        marks = np.flatnonzero(np.isin(prompt, self._turn_mark_ids))
+        turn = prompt[marks[-1] + 1 :] if len(marks) else prompt[-32:]
+        text = self.decode(turn[turn >= 0].tolist(), special=True)
+        tag = thinking.open_tag(text)
+        # Where no token marks the last turn, a tag further up may be part of the question.
+        return tag if len(marks) or text.rstrip().endswith(tag) else ""
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return self._inner.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def decode_reply(self, ids: Sequence[int]) -> str:
+        """Returns the text with special tokens such as `<answer>`, but without those that say nothing, such as BOS."""
+        return self.decode([token for token in ids if token not in self._silent_ids], special=True)
+
+    def without_special_tokens(self, text: str) -> str:
+        return self._special_tokens.sub("", text)
 
     def token_id(self, token: str) -> int | None:
         found = self._inner.get_vocab().get(token)
@@ -111,3 +138,35 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        """Adds a BOS where the tokenizer would, unless the text has its own; never an end token that it adds."""
+        bos = [self._inner.bos_token_id]
+        return bos + ids if self._adds_bos and ids[:1] != bos else ids
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return self._inner.encode("a")[:1] == [self._inner.bos_token_id] != encoding.encode(self._inner, "a")[:1]
+
+    @cached_property
+    def _turn_end_ids(self) -> list[int]:
+        return self._ids(self.chat.turn_ends(self._spelled(self._declared_ends)))
+
+    @cached_property
+    def _turn_mark_ids(self) -> list[int]:
+        return self._ids(sorted(self.chat.turn_marks - {self._inner.bos_token}))
+
+    @cached_property
+    def _silent_ids(self) -> set[int]:
+        return {getattr(self._inner, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk")}
+
+    @cached_property
+    def _special_tokens(self) -> Any:
+        return encoding.any_of(self.chat.special_tokens)
+
+    def _ids(self, tokens: list[str]) -> list[int]:
+        """Leaves out those that the model does not embed."""
+        return [token for token in self._inner.convert_tokens_to_ids(tokens) if token < self.classes]
+
+    def _spelled(self, ids: list[int]) -> list[str]:
+        return [text for token in ids if (text := self.decode([token], special=True))]

@@ -1,9 +1,14 @@
 """A plan in words."""
 
 from collections.abc import Mapping
+from itertools import groupby
+
+import numpy as np
 
 from rlsys.config import Config
 from rlsys.plan import Plan
+from rlsys.policies.loading import load_tokenizer
+from rlsys.trajectory import TEXT, Segment
 
 
 def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) -> dict[str, str]:
@@ -29,6 +34,24 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
         **_warning(config),
         "run folder": config.run.dir + ("" if resume_step is None else f", resuming from step {resume_step}"),
     }
+
+
+def first_prompt(plan: Plan) -> dict[str, str]:
+    """Returns the first training prompt as the model sees it, with its special tokens, and what ends a completion."""
+    tokenizer, prompt = load_tokenizer(plan.config), plan.train[0]
+
+    def spelled(ids: np.ndarray) -> str:
+        runs = ((is_image, list(run)) for is_image, run in groupby(ids.tolist(), lambda token: token < 0))
+        return "".join(
+            f"[{len(run)} positions of an image]" if is_image else tokenizer.decode(run, special=True)
+            for is_image, run in runs
+        )
+
+    facts = {"first prompt": spelled(prompt.tokens)}
+    if isinstance(target := prompt.target, Segment):
+        last = target.steps[TEXT].choices[-1]
+        facts["its completion"] = spelled(np.concatenate([target.tokens[len(prompt.tokens) :], last]))
+    return facts | {"end tokens": " ".join(tokenizer.end_tokens) or "none"}
 
 
 def _batch(plan: Plan) -> str:

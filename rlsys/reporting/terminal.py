@@ -74,7 +74,7 @@ class Terminal:
         measures = Table("held out", *titles, *(name.replace("_", " ") for name in controls))
         for name in _held_out(rows[-1]):
             values = [row.get(f"eval/{name}") for row in rows] + [rows[-1].get(f"control/{c}/{name}") for c in controls]
-            measures.add_row(Text(name), *map(_number, values))
+            measures.add_row(_cell(name), *map(_number, values))
         self._console.print(measures)
 
         said = {(sample["step"], sample["prompt_id"]): sample["completion"] for sample in reversed(samples)}

@@ -16,7 +16,7 @@ def find_built_in(job: Config, index: int) -> Callable[..., Any] | None:
     """None for a URL, or for a function of the user's."""
     config, built_in = job.rewards[index], (frames if job.is_world else text).BUILT_IN
     if config.model:
-        return RewardModel(config.model, f"rewards[{index}].model")
+        return RewardModel(config.model, f"rewards[{index}].model", job.model.revisions)
     if config.fn not in built_in and not is_function_spec(config.fn) and not is_url(config.fn):
         raise InputError(
             f"rewards[{index}].fn: {config.fn!r} is not built in for model.kind {job.model.kind} "

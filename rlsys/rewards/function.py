@@ -2,24 +2,25 @@
 
 import asyncio
 import inspect
-import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from rlsys.config.schema import Config
-from rlsys.errors import InputError, RunError
-from rlsys.functions import is_url, load_function, what_it_raised
+from rlsys.errors import InputError, RunError, one_line, shown
+from rlsys.functions import is_reward, is_url, load_function, split_spec, what_it_raised
 from rlsys.rewards import text
 from rlsys.rewards.arguments import Offer
 from rlsys.rewards.built_in import find_built_in
-from rlsys.rewards.conventions import BuiltIn, Scores, convention, settled
+from rlsys.rewards.conventions import BuiltIn, Scores, convention
 from rlsys.rewards.server import Server
 from rlsys.trajectory import Messages
+from rlsys.waiting import together
 
 # One loop for all calls, because users' clients and semaphores are bound to the first that they meet.
 _EVENT_LOOP = asyncio.Runner()
-_COMPARE = ("exact_match", "math")
+_USUAL_NAMES = ("reward_func", "compute_score")  # what OpenRLHF and verl look for in a file
 
 
 class RewardFunction(Protocol):
@@ -45,13 +46,16 @@ class Reward:
             if self.function:
                 self._way: Any = BuiltIn(self.function, args)
             else:
-                self.function = Server(config.fn) if is_url(config.fn) else load_function(config.fn, f"{self._key}.fn")
+                fn_key = f"{self._key}.fn"
+                self.function = (
+                    Server(config.fn) if is_url(config.fn) else load_function(config.fn, fn_key, _USUAL_NAMES)
+                )
                 if _is_factory(self.function):
                     self.function, args = self.function(**args), {}
-                self._way = convention(self.function, args)
+                self._way = convention(self.function, args, bare_file=not split_spec(config.fn)[1])
         except InputError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise InputError(f"{self._key}.fn: {config.fn} {what_it_raised(error)}") from None
         self._args = args
 
@@ -61,7 +65,10 @@ class Reward:
 
     def check(self, offer: Offer, source: str) -> None:
         """Raises InputError unless the function can be called for this row. `source` names its file."""
-        offered = self._way.offered(offer, Scores())
+        try:
+            offered = self._way.offered(offer, Scores())
+        except TypeError as error:
+            raise InputError(f"{source}: {error}") from None
         if clash := offered.keys() & self._args.keys():
             raise InputError(f"{self._key}.args: {min(clash)!r} is also a column of {source}, or an argument of ours")
         if (column := offer.config.data.answer_column) and not offer.has_answer:
@@ -78,64 +85,67 @@ class Reward:
                 f"For {source} it is offered: {', '.join(offered)}{hint}"
             ) from None
 
-    def check_answers(self, offers: Iterable[Offer], source: str) -> None:
-        for offer in offers if self._config.fn in _COMPARE else ():
-            if isinstance(answer := offer.answer, list | dict):
-                raise InputError(
-                    f"{source}, prompt {offer.prompt.id!r}: "
-                    f"{self._config.fn} needs text or a number, not {answer!r:.80}"
-                )
-
     def score(self, offers: Sequence[Offer]) -> list[Scores]:
         """Raises RunError, with the prompt's id, where the function fails or its result is not a reward."""
         # A plain function runs outside the event loop, since it may start one of its own.
         started = [(offer, scores := Scores(), self._call(offer, scores)) for offer in offers]
         if any(inspect.isawaitable(result) for _, _, results in started for result in results):
-            return _EVENT_LOOP.run(settled([self._finish(*own) for own in started]))
-        return [self._read(*own) for own in started]
+            with self._blaming(offers[0]):  # `sys.exit` in a task that the function started ends the loop itself
+                return _EVENT_LOOP.run(together(*(self._finish(*call) for call in started)))
+        return [self._read(*call) for call in started]
 
     def _call(self, offer: Offer, scores: Scores) -> list[Any]:
-        try:
+        with self._blaming(offer):
             return [self._way.function(*positional, **named) for positional, named in self._way.calls(offer, scores)]
-        except (Exception, SystemExit) as error:
-            raise self._failure(offer, what_it_raised(error)) from error
 
     async def _finish(self, offer: Offer, scores: Scores, results: list[Any]) -> Scores:
-        try:
-            results = await settled(results)
-        except Exception as error:
-            raise self._failure(offer, what_it_raised(error)) from error
-        return self._read(offer, scores, results)
+        async def settled(result: Any) -> Any:
+            with self._blaming(offer):
+                return await result if inspect.isawaitable(result) else result
+
+        return self._read(offer, scores, await together(*map(settled, results)))
 
     def _read(self, offer: Offer, scores: Scores, results: list[Any]) -> Scores:
         try:
             result = self._way.read(results, scores)
-        except (TypeError, ValueError, AttributeError) as error:
-            raise self._failure(offer, f"returned something to log that is no number: {error}") from None
+        except (TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise self._failure(offer, f"returned something to log that is no number: {one_line(str(error))}") from None
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != offer.size:
-            raise self._failure(offer, f"must return a list of {offer.size} numbers, not {result!r:.200}")
+            raise self._failure(offer, f"must return a list of {offer.size} numbers, not {shown(result)}")
         for value in values:
-            if value is not None and not _is_finite_number(value):
+            if value is not None and not is_reward(value):
                 raise self._failure(
-                    offer, f"returned {value!r:.200}; a reward is a finite number, or None for no score"
+                    offer, f"returned {shown(value)}; a reward is a finite float32 number, or None for no score"
                 )
         if wrong := [name for name, column in scores.extras.items() if len(column) != offer.size]:
             raise self._failure(offer, f"must give log_extra {offer.size} values for {wrong[0]!r}")
-        scores.values = [None if value is None else float(value) for value in values]
+        scores.values = [
+            None if value is None else float(value.item() if hasattr(value, "item") else value) for value in values
+        ]
         return scores
 
+    @contextmanager
+    def _blaming(self, offer: Offer) -> Iterator[None]:
+        """Whatever the function raises, `sys.exit` included, becomes one line that names it and the prompt."""
+        try:
+            yield
+        except _Failure:
+            raise
+        except BaseException as error:
+            raise self._failure(offer, what_it_raised(error)) from None
+
     def _failure(self, offer: Offer, cause: str) -> RunError:
-        return RunError(f"the reward {self._config.name}, on prompt {offer.prompt.id!r}, {cause}")
+        return _Failure(f"the reward {self._config.name}, on prompt {shown(offer.prompt.id)}, {cause}")
+
+
+class _Failure(RunError):
+    """Already names the reward and the prompt."""
 
 
 def _is_factory(function: Callable[..., Any]) -> bool:
     """A class, or a function that says it returns one, as TRL's `get_…` do."""
     return inspect.isclass(function) or "Callable" in str(inspect.signature(function).return_annotation)
-
-
-def _is_finite_number(value: Any) -> bool:
-    return hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1 and math.isfinite(value)
 
 
 def load_rewards(config: Config) -> list[Reward]:

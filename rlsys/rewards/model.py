@@ -1,25 +1,27 @@
 """A Hugging Face sequence classifier with one output, as a reward."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rlsys.chat import encoding
+from rlsys.chat.template import ChatTemplate
 from rlsys.errors import InputError
-from rlsys.trajectory import Messages
+from rlsys.model_files import locate_model
+from rlsys.trajectory import Messages, message_text
 
 
 class RewardModel:
     """It is loaded only by `wake`, so that a driver can hold one."""
 
-    def __init__(self, path: str, key: str) -> None:
+    def __init__(self, path: str, key: str, revisions: Mapping[str, str]) -> None:
         import transformers
 
-        from rlsys.model_files import locate_model
-
-        self._folder, self._key = locate_model(path, key), key
+        self._folder, self._key = locate_model(path, key, revisions), key
         config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
         if config.num_labels != 1 or not any("SequenceClassification" in name for name in config.architectures or ()):
             raise InputError(f"{key}: {path} is not a model for sequence classification with one output")
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        self._chat = ChatTemplate(self._tokenizer)
         self._model: Any = None
         self._positions = getattr(config, "max_position_embeddings", None)
 
@@ -29,11 +31,7 @@ class RewardModel:
 
         scores = []
         for prompt, completion in zip(prompts, completions, strict=True):
-            whole, chat = prompt + completion, not isinstance(prompt, str) and bool(self._tokenizer.chat_template)
-            if not isinstance(whole, str):
-                render = self._tokenizer.apply_chat_template
-                whole = render(whole, tokenize=False) if chat else "\n".join(message["content"] for message in whole)
-            ids = self._tokenizer(whole, add_special_tokens=not chat, return_tensors="pt")["input_ids"]
+            ids = torch.tensor([self._encode(prompt, completion)])
             if self._positions and ids.shape[1] > self._positions:
                 raise ValueError(
                     f"prompt and completion have {ids.shape[1]} tokens, and {self._key} reads {self._positions}; "
@@ -42,6 +40,22 @@ class RewardModel:
             with torch.inference_mode():
                 scores.append(float(self._model(input_ids=ids.to(self._model.device)).logits[0, 0]))
         return scores
+
+    def _encode(self, prompt: str | Messages, completion: Any) -> list[int]:
+        """Returns the ids of the whole exchange, ended as in the training of such models."""
+        if isinstance(prompt, str):
+            text = prompt + self._chat.assistant_text(completion)
+        elif self._chat.source:
+            return encoding.encode(self._tokenizer, self._chat.render(_conversation(prompt, completion), {}))
+        else:
+            text = self._chat.assistant_text("\n".join(map(message_text, _conversation(prompt, completion))))
+        # An encoder puts [CLS] and [SEP] around a text, and a decoder is trained on texts that end with EOS.
+        plain, wrapped = encoding.encode(self._tokenizer, "a"), self._tokenizer.encode("a")
+        start = wrapped.index(plain[0])
+        before, after = wrapped[:start], wrapped[start + len(plain) :]
+        ids = encoding.encode(self._tokenizer, text)
+        end = self._tokenizer.eos_token_id
+        return (before if ids[: len(before)] != before else []) + ids + (after or ([] if end is None else [end]))
 
     def wake(self) -> None:
         import torch
@@ -57,3 +71,12 @@ class RewardModel:
 
     def rest(self) -> None:
         self._model.cpu()
+
+
+def _conversation(prompt: Messages, completion: Messages) -> Messages:
+    """Returns both as one list. A reply that continues an assistant's prefill is one turn with it."""
+    *earlier, last = prompt
+    if last["role"] != "assistant" or last.get("tool_calls"):
+        return prompt + completion
+    reply, *later = completion
+    return [*earlier, last | reply | {"content": message_text(last) + reply["content"]}, *later]

@@ -1,47 +1,64 @@
-"""The built-in rewards for text. Those that read an answer skip the rows that have none."""
+"""The built-in rewards for text.
+
+Those that read an answer grade what follows the thinking, and in a reply that was cut off only a marked answer. They
+give None for a row without an answer.
+"""
 
 import re
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
+from rlsys.answers import is_missing, spellings
+from rlsys.rewards import maths
+from rlsys.trajectory import Trajectory
 
-from rlsys.extras import import_extra
-from rlsys.trajectory import Messages
-
-Completions = Sequence[str | Messages]
-
-
-def exact_match(completions: Completions, answer: Sequence[Any]) -> list[float | None]:
-    """1 where the completion is the answer, apart from white space around it."""
-    return _judged(completions, answer, lambda text, wanted: text.strip() == wanted)
+_CLOSES_AN_ANSWER = re.compile(r"\s*(</|[}\])$]|\\[\])])")  # as the stop strings `</answer>` and `}` do
 
 
-def regex(completions: Completions, pattern: str, answer: Sequence[Any] | None = None) -> list[float | None]:
+def exact_match(trajectories: Sequence[Trajectory], answer: Sequence[Any]) -> list[float | None]:
+    """1 where the reply is the answer, apart from white space around it and the stop string."""
+
+    def is_right(trajectory: Trajectory, accepted: list[str]) -> bool:
+        response = trajectory.response
+        texts = (
+            text.removesuffix(stop) for text in (response.plain_answer, response.answer) for stop in ("", response.stop)
+        )
+        return response.finished and any(text.strip() in accepted for text in texts)
+
+    return _graded(trajectories, answer, is_right)
+
+
+def regex(trajectories: Sequence[Trajectory], pattern: str, answer: Sequence[Any] | None = None) -> list[float | None]:
     """1 where the pattern is found. If it has a group named `answer`, that of its last match must be the answer."""
     compiled = re.compile(pattern, re.DOTALL)
     if "answer" not in compiled.groupindex:
-        return [float(bool(compiled.search(_text(completion)))) for completion in completions]
+        return [float(any(compiled.search(text) for text, _ in _views(trajectory))) for trajectory in trajectories]
 
-    def right(text: str, wanted: str) -> bool:
-        return [(match["answer"] or "").strip() for match in compiled.finditer(text)][-1:] == [wanted]
+    def is_right(trajectory: Trajectory, accepted: list[str]) -> bool:
+        for text, after_thinking in _views(trajectory):
+            # The pattern may be written for the answer alone, or span the thinking too.
+            matches = list(compiled.finditer(after_thinking)) if after_thinking else []
+            matches = matches or [
+                m for m in compiled.finditer(text) if m.start("answer") >= len(text) - len(after_thinking)
+            ]
+            if matches := [match for match in matches if trajectory.response.finished or _is_marked(match)]:
+                return (matches[-1]["answer"] or "").strip() in accepted
+        return False
 
-    return _judged(completions, answer or [None] * len(completions), right)
+    return _graded(trajectories, answer or [None] * len(trajectories), is_right)
 
 
-def math(completions: Completions, answer: Sequence[Any]) -> list[float | None]:
-    """1 where math-verify finds the completion's result equal to the answer."""
-    library = import_extra("math_verify", "math")
-    seconds = 5 if threading.current_thread() is threading.main_thread() else None  # its clock is a signal
+def math(trajectories: Sequence[Trajectory], answer: Sequence[Any]) -> list[float | None]:
+    """1 where the reply's result is mathematically equal to the answer."""
 
-    def right(text: str, wanted: str) -> bool | None:
-        wanted = wanted.rpartition("####")[2].strip()  # as GSM8K ends a solution
-        gold = library.parse(wanted if re.search(r"\$.*\$|\\boxed", wanted) else f"${wanted}$", parsing_timeout=seconds)
-        found = library.parse(text, parsing_timeout=seconds)
-        return library.verify(gold, found, timeout_seconds=seconds) if gold else None
+    def is_right(trajectory: Trajectory, accepted: list[str]) -> bool:
+        response = trajectory.response
+        stop = "" if _CLOSES_AN_ANSWER.match(response.stop) else response.stop
+        # Of the special tokens, only these tags mean something here.
+        text = response.answer if "<answer>" in response.answer else response.plain_answer
+        return maths.is_right(text.removesuffix(stop).rstrip(" ") or text, accepted[0], finished=response.finished)
 
-    return _judged(completions, answer, right)
+    return _graded(trajectories, answer, is_right)
 
 
 def length(completion_ids: Sequence[Sequence[int]], target: int = 0) -> list[float]:
@@ -53,21 +70,30 @@ def environment(environment_rewards: Sequence[float]) -> Sequence[float]:
     return environment_rewards
 
 
-def _text(completion: str | Messages) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]
+def _views(trajectory: Trajectory) -> list[tuple[str, str]]:
+    """Returns the reply and its part after the thinking: with and without special tokens, and the stop string."""
+    response = trajectory.response
+    return [
+        (text.removesuffix(stop), after_thinking.removesuffix(stop))
+        for stop in dict.fromkeys((response.stop, ""))
+        for text, after_thinking in dict.fromkeys(
+            [(response.text, response.answer), (trajectory.text, response.plain_answer)]
+        )
+    ]
 
 
-def _spelled(answer: Any) -> str:
-    """A table holds 5 as 5.0, and Python would write 0.00001 as 1e-05."""
-    return np.format_float_positional(answer, trim="-") if type(answer) is float else str(answer).strip()
+def _is_marked(match: re.Match[str]) -> bool:
+    """Whether the pattern found more than the answer, and the cut did not fall within that."""
+    return match.span() != match.span("answer") and match.end("answer") < len(match.string)
 
 
-def _judged(
-    completions: Completions, answer: Sequence[Any], right: Callable[[str, str], bool | None]
+def _graded(
+    trajectories: Sequence[Trajectory], answers: Sequence[Any], is_right: Callable[[Trajectory, list[str]], bool]
 ) -> list[float | None]:
-    pairs = zip(completions, answer, strict=True)
-    verdicts = (None if wanted is None else right(_text(own), _spelled(wanted)) for own, wanted in pairs)
-    return [None if verdict is None else float(verdict) for verdict in verdicts]
+    return [
+        None if is_missing(answer) else float(is_right(trajectory, spellings(answer)))
+        for trajectory, answer in zip(trajectories, answers, strict=True)
+    ]
 
 
 BUILT_IN: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, regex, math, length, environment)}

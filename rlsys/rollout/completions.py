@@ -1,13 +1,15 @@
 """Where a completion ends, and what its text is. Both engines go by this."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from rlsys.chat.thinking import split_thinking
 from rlsys.config.schema import RolloutConfig
+from rlsys.images import TAG
 from rlsys.policies.tokenizer import Tokenizer
-from rlsys.trajectory import TEXT, Picture, Segment, Trajectory
+from rlsys.trajectory import TEXT, Picture, Response, Segment, Trajectory
 
 
 @dataclass(frozen=True)
@@ -27,16 +29,34 @@ class Completions:
         self, prompt: np.ndarray, pictures: Sequence[Picture], chosen: np.ndarray, logprobs: np.ndarray, *, ended: bool
     ) -> Trajectory:
         segment = Segment.continuing(prompt, TEXT, chosen, logprobs, pictures=pictures)
-        return Trajectory((segment,), self.text(chosen.tolist(), not ended), not ended)
+        return self.with_text(segment, prompt, [chosen.tolist()], ended=ended)
 
-    def text(self, chosen: list[int], truncated: bool) -> str:
-        if chosen[-1] in self.tokenizer.end_ids:
-            return self.tokenizer.decode(chosen[:-1])
-        text = self.tokenizer.decode(chosen)
-        if truncated:
-            return text
-        # The token that finished a stop string may run on past it.
-        before = self.tokenizer.decode(chosen[:-1]).rstrip("\N{REPLACEMENT CHARACTER}")
+    def with_text(self, segment: Segment, prompt: np.ndarray, pieces: list[list[int]], *, ended: bool) -> Trajectory:
+        """Returns the segment as a trajectory. `pieces` are its chosen tokens, cut at each image that it drew."""
+        *earlier, last = pieces
+        stopped = ended and last[-1] not in self.tokenizer.end_ids
+        if last and last[-1] in self.tokenizer.end_ids:
+            last = last[:-1]
+
+        def text_by(decode: Callable[[list[int]], str]) -> str:
+            return TAG.join([*map(decode, earlier), self._up_to_stop(last, decode) if stopped else decode(last)])
+
+        text = text_by(self.tokenizer.decode_reply)
+        answer = split_thinking(self.tokenizer.open_thinking(prompt) + text)[1]
+        plain_answer = TAG.join(map(self.tokenizer.without_special_tokens, answer.split(TAG)))
+        stop = max((stop for stop in self.config.stop if stopped and text.endswith(stop)), key=len, default="")
+        response = Response(text, answer, plain_answer, stop, finished=ended or not self._has_room_to_end)
+        return Trajectory((segment,), text_by(self.tokenizer.decode), not ended, response=response)
+
+    @property
+    def _has_room_to_end(self) -> bool:
+        """False where the config leaves no room for a token and then an end token, so the limit is the intended end."""
+        return self.config.max_new_tokens > max(1, self.config.min_new_tokens)
+
+    def _up_to_stop(self, chosen: list[int], decode: Callable[[list[int]], str]) -> str:
+        """The token that finished a stop string may run on past it."""
+        text = decode(chosen)
+        before = decode(chosen[:-1]).rstrip("\N{REPLACEMENT CHARACTER}")
         found = ((text.find(stop, max(0, len(before) - len(stop) + 1)), len(stop)) for stop in self.config.stop)
         return text[: min((at + size for at, size in found if at >= 0), default=len(text))]
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlsys.images import TAG
 from rlsys.policies.head import Head
 from rlsys.policies.policy import Policy
 from rlsys.policies.transcript import ImageRule, Transcript
@@ -17,7 +16,7 @@ from rlsys.rollout.decoders import growing_decoder
 from rlsys.rollout.diagnostics import Proposal, differences
 from rlsys.rollout.sampling import draw
 from rlsys.rollout.writing import Choosing
-from rlsys.trajectory import TEXT, VISUAL, Request, Trajectory
+from rlsys.trajectory import TEXT, VISUAL, Request
 from rlsys.vision.image_codec import BitCodec
 
 
@@ -60,7 +59,7 @@ class InterleavedWriter:
                 row.transcript.close_image()
             kept = [at for at, row in enumerate(live) if not row.ended and len(row.transcript) < limit]
             if not (live := [live[at] for at in kept]):
-                return [self._proposal(rows[start : start + width]) for start in range(0, len(rows), width)]
+                return [self._proposal(request, rows[at * width :][:width]) for at, request in enumerate(requests)]
             with policy.holding(dict(item for row in live for item in row.transcript.newest_content())):
                 hidden = decoder.advance(np.array(kept), np.array([row.transcript.inputs[-1] for row in live]))
 
@@ -90,15 +89,12 @@ class InterleavedWriter:
         for row, own, scores in zip(rows, bits.cpu().numpy(), recorded.cpu().numpy(), strict=True):
             row.transcript.draw(own, scores)
 
-    def _proposal(self, rows: list[_Row]) -> Proposal:
-        trajectories, bits = [], [row.transcript.images() for row in rows]
-        for row in rows:
-            *before, last = row.transcript.texts
-            texts = [
-                *map(self.completions.tokenizer.decode, before),
-                self.completions.text(last, not row.ended) if last else "",
-            ]
-            trajectories.append(Trajectory((row.transcript.segment(),), TAG.join(texts), not row.ended))
+    def _proposal(self, request: Request, rows: list[_Row]) -> Proposal:
+        bits = [row.transcript.images() for row in rows]
+        trajectories = [
+            self.completions.with_text(row.transcript.segment(), request.tokens, row.transcript.texts, ended=row.ended)
+            for row in rows
+        ]
         diagnostics = differences([np.array(row.transcript.written()) for row in rows]) | {
             "images": float(np.mean([len(own) for own in bits])),
             "unfinished_images": float(np.mean([row.transcript.due == VISUAL for row in rows])),

@@ -6,7 +6,6 @@ import torch
 
 from rlsys.config import Config
 from rlsys.config.world import Layout
-from rlsys.model_files import locate_model
 from rlsys.policies.interleaved import image_rule
 from rlsys.policies.loading import load_policy, load_tokenizer
 from rlsys.policies.onednn import pack_linears
@@ -50,6 +49,6 @@ class TorchEngine:
         completions = Completions(load_tokenizer(config), config.rollout)
         if config.model.kind != "interleaved":
             return TextWriter(self.policy, completions, budget)
-        codec = BitCodec(config.interleaved, locate_model(config.model.path))
+        codec = BitCodec(config.interleaved, config.model.folder())
         rule = image_rule(config.interleaved, completions.tokenizer)
         return InterleavedWriter(self.policy, completions, budget, rule, codec)

@@ -6,7 +6,6 @@ import numpy as np
 
 from rlsys.config import Config
 from rlsys.config.world import Layout
-from rlsys.model_files import locate_model
 from rlsys.policies.weights import Bucket
 from rlsys.rollout.diagnostics import Proposal
 from rlsys.rollout.dialogues import Dialogues
@@ -20,7 +19,7 @@ class RolloutWorker:
         """Without `pixels`, a world model's groups hold codes alone, and no codec is loaded."""
         self._config, self.version = config, 0
         # Before the engine, since vLLM takes the memory that it finds free.
-        self._codec = Codec(config.world, locate_model(config.model.path)) if config.is_world and pixels else None
+        self._codec = Codec(config.world, config.model.folder()) if config.is_world and pixels else None
         self.engine, self.description = start_engine(config, card or Card())
         self._source = Dialogues(config, self.engine) if config.env.is_on else self.engine
 

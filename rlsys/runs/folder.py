@@ -16,8 +16,9 @@ from rlsys.errors import InputError
 from rlsys.files import PARTIAL, remove_partials, write_json, write_text
 from rlsys.formats import RUN_FORMAT, read_versioned
 from rlsys.runs.checkpoints import Checkpoint, Checkpoints
-from rlsys.runs.identity import differences, meaning
+from rlsys.runs.identity import RECORDED, differences, meaning
 from rlsys.runs.logs import METRICS, Logs
+from rlsys.runs.migration import OF_READING, is_read_anew
 from rlsys.runs.requests import Requests
 
 _RECORD = "run.json"
@@ -45,7 +46,9 @@ class RunFolder:
         """Those of an evaluation with other settings or another model than the run's get a folder of their own."""
         record, name = self.record(), f"step-{step:06}"
         if identity is not None and (record is None or differences(record["identity"], identity)):
-            settings = json.dumps({key: value for key, value in identity.items() if key != "started"}, sort_keys=True)
+            settings = json.dumps(
+                {key: value for key, value in identity.items() if key not in RECORDED}, sort_keys=True
+            )
             name += f"-{hashlib.sha256(settings.encode()).hexdigest()[:8]}"
         return self.path / _PICTURES / name
 
@@ -53,6 +56,18 @@ class RunFolder:
         """The run's `identity`, and the `exported_step` of `model/`. None where no run has started."""
         file = self.path / _RECORD
         return read_versioned(file, RUN_FORMAT) if file.exists() else None
+
+    def binding_identity(self, config: Config) -> dict[str, Any]:
+        """Returns what `config` must match to go on here. A run that has finished no step binds to nothing."""
+        record = self.record()
+        if record is None:
+            return {}
+        if not (self.checkpoints.steps() or self.model.exists() or any(row["step"] for row in self.logs.read(METRICS))):
+            return {}
+        identity = record["identity"]
+        if is_read_anew(identity, self.config_file, config):
+            return {key: value for key, value in identity.items() if key not in OF_READING}
+        return identity
 
     def resume_point(self, config: Config, identity: Mapping[str, Any]) -> Checkpoint | None:
         """Where this config would go on, or None for the start. Raises InputError if it may not. Writes nothing."""
@@ -68,9 +83,7 @@ class RunFolder:
                 raise InputError(f"run.dir: {self.path} is not empty and is not a run; choose another folder")
             return None
         checkpoint, damaged = self.checkpoints.newest_whole()
-        # A run that failed before its first step has nothing to lose.
-        started = checkpoint or self.model.exists() or any(row["step"] for row in self.logs.read(METRICS))
-        if started and (changed := differences(record["identity"], identity)):
+        if changed := differences(self.binding_identity(config), identity):
             raise InputError(
                 f"run.dir: {self.path} holds a run that this config would not continue: {'; '.join(changed)}. "
                 "Undo the change, or choose another run.dir"

@@ -7,8 +7,10 @@ from typing import Any
 from rlsys.config import Config
 from rlsys.config.options import leaves
 from rlsys.config.secrets import find_secrets, without_secrets
-from rlsys.functions import file_of, is_url
+from rlsys.functions import file_of, is_url, split_spec
 
+# What an identity holds for a resume to read, and not to compare: the first start, the hub's commits, and the reader.
+RECORDED = ("started", "revisions", "reader")
 _FUNCTION_KEYS = ("fn", "advantage", "surrogate", "tools")
 _MEANING: tuple[str, ...] = ("model.kind", "model.train_vision", "interleaved.", "world.codec", "world.frame_codes")
 _MEANING += ("world.context_codes", "world.action_", "world.instruction_", "lora.")
@@ -33,7 +35,7 @@ def _wherever(spec: str) -> str:
     """A project may move, and so may a server."""
     if is_url(spec):
         return "a server"
-    return f"{file.name}:{spec.rpartition(':')[2]}" if (file := file_of(spec)) else spec
+    return f"{file.name}:{split_spec(spec)[1]}" if (file := file_of(spec)) else spec
 
 
 def meaning(identity: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,5 +50,5 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
         if isinstance(value, dict) and "content" in value
         else f"{key} was {json.dumps(stored[key])} and is now {json.dumps(value)}"
         for key, value in current.items()
-        if key in stored and stored[key] != value
+        if key in stored and stored[key] != value and key not in RECORDED
     ]

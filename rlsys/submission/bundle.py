@@ -15,7 +15,7 @@ from rlsys.config.secrets import FORWARDED
 from rlsys.data.attachments import attachments
 from rlsys.errors import InputError
 from rlsys.files import write_json
-from rlsys.functions import local_imports
+from rlsys.functions import local_imports, split_spec
 from rlsys.runs.folder import INPUTS
 from rlsys.submission.entry import CONFIG, FILES, JOB
 
@@ -100,7 +100,7 @@ def _stays(kind: Kind, value: str, shared: Sequence[Path]) -> bool:
 
 
 def _local_modules(config: Config) -> list[Path]:
-    sources = {spec.rpartition(":")[0] for spec in function_specs(config)}
+    sources = {split_spec(spec)[0] for spec in function_specs(config)}
     names = {source.partition(".")[0] for source in sources if source and not source.endswith(".py")}
     return local_imports(Path.cwd(), names - {"rlsys"})
 

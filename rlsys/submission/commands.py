@@ -76,7 +76,7 @@ def _validate(config: Config, shipment: Shipment, terminal: Terminal) -> None:
     from rlsys.rewards.function import load_rewards
 
     absent = [key for key, path in shipment.left.items() if not Path(path).exists()]
-    if not absent and is_at_hand(config.model.path):
+    if not absent and is_at_hand(config.model.path, config.model.revisions):
         terminal.facts(describe(make_plan(config), {}, None))
         return
     if not any(key.startswith("rewards") for key in absent):

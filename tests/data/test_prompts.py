@@ -8,18 +8,18 @@ from rlsys import InputError
 from rlsys.data.order import PromptOrder
 from rlsys.data.prompts import Prompts, prompts_fingerprint
 from rlsys.data.rows import RowReader
-from rlsys.policies.tokenizer import Tokenizer
+from rlsys.policies.loading import load_tokenizer
 from tests import tiny
 
 CHAT = [{"role": "user", "content": "ef"}]
 
 
 @pytest.fixture
-def load(configure, model, tmp_path):
+def load(configure, tmp_path):
     def prompts(content, *overrides):
         (tmp_path / "rows.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
         config = configure(f"data.train={tmp_path}/rows.jsonl", *overrides)
-        return Prompts("train", RowReader(config, Tokenizer(model()), None, config.data.chat_template_args))
+        return Prompts("train", RowReader(config, load_tokenizer(config)))
 
     return prompts
 
@@ -58,7 +58,7 @@ def test_data_is_known_by_content_however_it_was_saved(load):
     [
         ('{"prompt": "e"', "not valid JSON"),
         ('["e"]', "must be one JSON object"),
-        ('{"question": "e"}', "no 'prompt' or 'input' column; it has 'question'"),
+        ('{"question": "e"}', "no 'prompt' or 'instruction' or 'input' column; it has 'question'"),
         ('{"prompt": "e", "prompt": "f"}', "the key 'prompt' stands twice"),
         ('{"prompt": ""}', "the prompt is empty"),
         ('{"prompt": null}', "the prompt must be text or a list of messages"),
@@ -81,7 +81,7 @@ def test_a_bad_row_is_named(load, row, cause):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"\n", "has no rows"), (b'{"prompt": "e"}\n"\xe9"', "line 2: not valid Unicode"), (b"{\0}\0", "NUL bytes")],
+    [(b"\n", "has no rows"), (b'{"prompt": "e"}\n"\xe9"', "line 2: not valid Unicode"), (b'{"a"}\0\n', "NUL bytes")],
 )
 def test_a_bad_file_is_named(load, content, cause):
     with pytest.raises(InputError, match=rf"rows\.jsonl.*{cause}"):

@@ -6,7 +6,6 @@ import transformers
 
 from rlsys import InputError
 from rlsys.data.dataset import demonstration
-from rlsys.model_files import locate_model
 from rlsys.plan import make_plan
 from rlsys.policies.tokenizer import Tokenizer
 from tests import plain, tiny
@@ -18,7 +17,7 @@ def chosen(prompt):
 
 
 def completed(tokenizer, prompt, text):
-    return tokenizer.decode(tokenizer.closed(prompt, tokenizer.continuation(prompt, text, {}), {}), special=True)
+    return tokenizer.decode(tokenizer.closed(prompt, tokenizer.continuation(prompt, text, {})), special=True)
 
 
 @pytest.fixture
@@ -59,10 +58,9 @@ def test_the_loss_is_transformers_own_on_the_completion_and_its_end_token(superv
     )
 
 
-def test_a_chat_completion_ends_as_the_template_ends_a_turn(model):
-    real = Tokenizer(locate_model("HuggingFaceTB/SmolLM2-135M-Instruct"))
+def test_a_chat_completion_ends_as_the_template_ends_a_turn(model, chat_model):
     chat = [{"role": "user", "content": "hi"}]
-    assert completed(real, chat, "Hello.") == "Hello.<|im_end|>"
+    assert completed(Tokenizer(chat_model()), chat, "Hello.") == "Hello.<|im_end|>"
     other = Tokenizer(model())
     other.end_ids.append(tiny.TOKENS.index(":"))
     assert [completed(other, p, "e") for p in (chat, "a")] == ["e:", "e</s>"]

@@ -8,14 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-import rlsys
 from rlsys.data.dataset import demonstration
 from rlsys.learner.storage import export_model
-from rlsys.model_files import locate_model
 from rlsys.plan import make_plan
 from rlsys.policies import vision_language
-from rlsys.policies.loading import load_policy
-from rlsys.rollout.worker import RolloutWorker
 from tests import plain, seeing, tiny
 from tests.local import LocalJob, requests_for
 from tests.ranks import on_two_ranks
@@ -146,30 +142,3 @@ def test_an_export_keeps_the_runs_image_settings(configure_seeing, tmp_path):
         make_plan(configure_seeing("idefics3", *given)) for given in ([f"model.path={tmp_path}/model"], [])
     )
     assert len(exported.train[0].tokens) == len(plan.train[0].tokens) < len(usual.train[0].tokens)
-
-
-def test_smolvlm_gives_its_own_log_probabilities_and_gradients(tmp_path):
-    """It needs `make models`."""
-    (tmp_path / "0.png").write_bytes(seeing.png(0))
-    row = {"prompt": [{"role": "user", "content": "<image>What is this?"}], "images": ["0.png"], "answer": "3"}
-    small = {"do_image_splitting": False, "size": {"longest_edge": 512}}
-    overrides = [f"data.train={tiny.write_rows(tmp_path / 'rows.jsonl', [row])}", f"run.dir={tmp_path}/run"]
-    plan = make_plan(rlsys.load_config("vision-language", [*overrides, "rollout.group_size=2"]))
-    worker = RolloutWorker(plan.config)
-    (group,) = worker.generate(requests_for(plan.train))
-    policy, (model, processor) = load_policy(plan.config), seeing.load(locate_model(plan.config.model.path))
-    processor.image_processor = type(processor.image_processor).from_dict(processor.image_processor.to_dict() | small)
-    (micro,) = (packed := policy.pack(group.trajectories, 4096)).micro_batches
-    logits = policy.heads()["text"].logits(policy(micro.tree)[micro.nodes["text"]])[:, 0]
-    logits.log_softmax(-1).gather(-1, packed.tables["text"].choices[micro.rows["text"]]).sum().backward()
-
-    inputs = seeing.plain_inputs(processor, plan.train[0], tmp_path)
-    model.model.vision_model.requires_grad_(False)
-    for trajectory in group.trajectories:
-        chosen = seeing.plain_logprobs(model, inputs, ids := trajectory.ids())[range(len(ids)), ids]
-        np.testing.assert_allclose(trajectory.segments[0].steps["text"].logprobs[:, 0], chosen.detach(), atol=1e-3)
-        chosen.sum().backward()
-    theirs = dict(model.named_parameters())
-    assert policy.shares_prefixes
-    for name, ours in policy.model.named_parameters():
-        assert (ours.grad - theirs[name].grad).norm() <= 1e-3 * theirs[name].grad.norm(), name

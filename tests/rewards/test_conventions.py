@@ -14,10 +14,10 @@ import transformers
 import rlsys
 from rlsys import InputError, RunError
 from rlsys.plan import make_plan
-from rlsys.rewards import server, text
+from rlsys.rewards import server
 from rlsys.rewards.arguments import TrainerState
 from rlsys.rewards.worker import RewardWorker
-from rlsys.trajectory import Group
+from rlsys.trajectory import Group, Response
 from tests import tiny
 
 CHAT = [{"role": "user", "content": "ab"}]
@@ -43,7 +43,12 @@ def scores(config, texts=("e", "f"), groups=1):
     plan, (e, f) = make_plan(config), map(tiny.TOKENS.index, "ef")
     prompt, worker = plan.train[0], RewardWorker(plan.config, role=config.rewards[0].role)
     made = [tiny.completion(prompt.tokens.tolist(), [*ids, tiny.EOS]) for ids in ([e], [f] * 4)]
-    group = Group(prompt.id, 0, "sample", tuple(replace(t, text=own) for t, own in zip(made, texts, strict=True)))
+    group = Group(
+        prompt.id,
+        0,
+        "sample",
+        tuple(replace(t, text=own, response=Response(own, own, own)) for t, own in zip(made, texts, strict=True)),
+    )
     return worker.score(0, [(prompt, group)] * groups, 0, TrainerState(5, 20))[0]
 
 
@@ -104,22 +109,42 @@ def test_verls_other_forms_and_a_function_that_changes_its_answer(job):
 def batch(data_sources, solution_strs, ground_truths, extra_infos):
     return [len(text) + info["index"] for text, info in zip(solution_strs, extra_infos)]
 def compute_score(**kwargs):
-    return kwargs["ground_truth"].pop() + (kwargs["extra_info"]["num_turns"] or 0)
+    assert kwargs["extra_info"] == {"num_turns": 2, "rollout_reward_scores": {}} and len(kwargs) == 4
+    return kwargs["ground_truth"].pop()
 """
     assert scores(job(VERL, {"fn": "MINE:batch"}, source), ("a", "bb")).values == [4, 5]
     row = {"prompt": "a", "answer": None, "solution": [1, 2]}
     assert scores(job(row, {"fn": "MINE:compute_score"}, source)).values == [2, 2]
 
 
-def test_openrlhf(job):
-    source = """
+@pytest.mark.parametrize("fn", ["MINE:reward_func", "MINE"])
+@pytest.mark.parametrize("names", ["queries, prompts, labels, **kwargs", "texts, questions, answers", "q, p, l, **kw"])
+@pytest.mark.parametrize("form", ["n", "[n]", "torch.tensor([n])", "torch.tensor(n)"])
+def test_openrlhf_passes_one_query_at_a_time_by_position(job, fn, names, form):
+    queries, prompts, labels = names.split(", ")[:3]
+    source = f"""
 import torch
-def f(queries, prompts, labels, **kwargs):
-    assert (queries, prompts, labels) == (["<s>ab:?e</s>", "<s>ab:?ffff</s>"], ["<s>ab:?"] * 2, ["e"] * 2)
-    return {"rewards": torch.tensor([2.0, 1.0]), "scores": torch.ones(2), "extra_logs": {"odd": torch.zeros(2)}}
+def reward_func({names}):
+    assert ({prompts}, {labels}) == (["<s>ab:?"], ["e"])
+    n = [["<s>ab:?e</s>"], ["<s>ab:?ffff</s>"]].index({queries}) + 1.0
+    return {{"rewards": {form}, "scores": {form}, "extra_logs": {{"odd": {form}}}}}
 """
-    got = scores(job(OPENRLHF, {"fn": "MINE:f"}, source, "data.as_chat=true"))
-    assert (got.values, got.metrics) == ([2, 1], {"scores": [1, 1], "odd": [0, 0]})
+    got = scores(job(OPENRLHF, {"fn": fn}, source, "data.as_chat=true"))
+    assert (got.values, got.metrics) == ([1, 2], {"scores": [1, 2], "odd": [1, 2]})
+
+
+def test_a_bare_file_may_be_verls_and_a_function_of_three_names_trls(job):
+    source = """
+def compute_score(data_source, solution_str, ground_truth, extra_info): return solution_str == ground_truth
+def f(prompts, completions, answer): return [len(completions)] * len(answer)
+"""
+    assert scores(job(VERL, {"fn": "MINE"}, source), ("007", "7")).values == [1, 0]
+    assert scores(job(VERL, {"fn": "MINE:f"}, source)).values == [2, 2]
+
+
+def test_a_bare_file_without_a_usual_name_is_refused(job):
+    with pytest.raises(InputError, match=r"mine\.py has no function 'reward_func' or 'compute_score'; name one"):
+        make_plan(job(VERL, {"fn": "MINE"}, "def f(completions): ..."))
 
 
 @pytest.fixture
@@ -134,7 +159,7 @@ def judge(monkeypatch):
             running.together.wait(30)
             self.send_response(running.statuses.pop(0) if running.statuses else 200)
             self.end_headers()
-            self.wfile.write(json.dumps({"rewards": list(map(len, asked["query"]))}).encode())
+            self.wfile.write(json.dumps({"rewards": len(*asked["query"])}).encode())
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.asked, running.statuses, running.together = [], [], threading.Barrier(1)
@@ -147,9 +172,11 @@ def judge(monkeypatch):
 def test_a_server_is_asked_again_and_for_all_groups_at_once(job, judge):
     judge.statuses, config = [503, 429], job(OPENRLHF, {"fn": judge.url, "args": {"headers": {"Authorization": "k"}}})
     assert scores(config).values == [10, 13] and make_plan(config).async_rewards == (0,)
-    asked = {"query": ["<s>abe</s>", "<s>abffff</s>"], "prompts": ["<s>ab"] * 2, "labels": ["e"] * 2, "key": "k"}
-    assert judge.asked == [asked] * 3
-    judge.together = threading.Barrier(4)
+    asked = [
+        {"query": [f"<s>ab{text}</s>"], "prompts": ["<s>ab"], "labels": ["e"], "key": "k"} for text in ("e", "ffff")
+    ]
+    assert len(judge.asked) == 4 and all(body in asked for body in judge.asked)
+    judge.together = threading.Barrier(8)
     assert scores(config, groups=4).values == [10, 13]
 
 
@@ -173,15 +200,6 @@ def test_check_calls_each_reward_on_real_rows(job, capsys):
         rlsys.check(job(VERL, {"fn": "MINE:f"}, source))
     with pytest.raises(InputError, match=r"missing a required argument: 'ground_truth'.*data\.answer_column"):
         rlsys.check(job({"prompt": "a"}, {"fn": "MINE:g"}))
-
-
-def test_built_ins():
-    assert text.regex(["<a>1</a>", "1"], "<a>.*</a>") == [1, 0]
-    assert text.regex(["= 2, = 007", "= 007, = 7", ""], r"= (?P<answer>\d+)", ["007"] * 3) == [1, 0, 0]
-    said = [r"so $\boxed{0.5}$", "It is 18.", "It is 19.", "1"]
-    assert text.math(said, [r"\frac{1}{2}", "9 * 2 #### 18", 18, None]) == [1, 1, 0, None]
-    assert text.exact_match(["5", "0.00001"], [5.0, 1e-5]) == [1, 1]
-    assert text.length([[1], [1] * 5], target=2) == [-1, -3]
 
 
 def test_a_reward_model_scores_as_transformers_does(job, model, tmp_path):

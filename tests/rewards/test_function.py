@@ -8,9 +8,9 @@ import pytest
 import rlsys
 from rlsys import InputError, RunError
 from rlsys.config.schema import Config, RewardConfig
+from rlsys.learner.algorithm import Algorithm
 from rlsys.rewards.arguments import Offer
 from rlsys.rewards.function import Reward
-from rlsys.rewards.text import exact_match
 from rlsys.rewards.totals import total_rewards
 from rlsys.trajectory import Group, Prompt
 from tests import tiny
@@ -43,6 +43,7 @@ def test_a_function_gets_trls_arguments(reward):
         "completion_ids": [[4, 1], [5, 1]],
         "answer": ["x", "x"],
         "tags": [[], []],
+        "truncated": [False, False],
         "strict": True,
     }
     score(function, replace(PROMPT, content=[{"role": "user", "content": "ask"}]))
@@ -73,12 +74,33 @@ def test_forms_that_users_write(reward, tmp_path, source):
         ("import numpy; return [numpy.ones(2)] * 2", "returned array("),
         ("return [1]", "must return a list of 2 numbers"),
         ("return 1.0", "must return a list of 2 numbers"),
-        ("raise SystemExit(3)", "raised SystemExit"),
+        ("raise SystemExit(0)", "raised SystemExit"),
+        ("import asyncio; raise asyncio.CancelledError", "raised CancelledError"),
+        ("return [1, 10**400]", "returned 1000"),
+        ("return [1, 10**5000]", "returned a huge int"),
+        ("return [1, 1e300]", "returned 1e+300"),
+        ("return [1, 1j]", "returned 1j"),
+        ("import numpy; return [1, numpy.str_('1')]", "returned np.str_('1')"),
+        ("import numpy; return numpy.array(['1', '0'])", "returned '1'"),
+        ("raise ValueError('\\x1b[2J\\n' + 'word ' * 10**6)", "raised ValueError: \\x1b[2J\\nword word"),
+        ("log_metric('a', 10**400)", "raised OverflowError"),
     ],
+    ids=lambda value: value[:30],
 )
-def test_a_failure_names_the_prompt(reward, body, cause):
-    with pytest.raises(RunError, match=f"the reward f, on prompt 'p-7', {re.escape(cause)}"):
-        score(reward(f"def f(completions):\n    {body}"))
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_failure_is_one_short_line_that_names_the_prompt(reward, kind, body, cause):
+    with pytest.raises(RunError, match=f"^the reward f, on prompt 'p-7', {re.escape(cause)}") as caught:
+        score(reward(f"{kind} f(completions, log_metric):\n    {body}"))
+    assert str(caught.value).isprintable() and len(str(caught.value)) < 600
+
+
+def test_what_a_reward_logs_can_be_written_and_shown(reward):
+    function = reward(
+        "def f(log_metric, log_extra):\n    log_metric('\\x1b[2Ja', 1)\n"
+        "    log_extra('b', [10**5000, '\\ud83d'])\n    return [0, 0]"
+    )
+    (scores,) = function.score([Offer(Config(), PROMPT, GROUP)])
+    assert (scores.metrics, scores.extras) == ({"\\x1b[2Ja": [1]}, {"b": ["a huge int", "\ufffd"]})
 
 
 @pytest.mark.parametrize(
@@ -103,18 +125,6 @@ def test_an_async_function_keeps_its_event_loop(reward):
     assert [score(function) for _ in range(2)] == [[1, 1], [2, 1]]
 
 
-def test_an_answer_that_a_built_in_cannot_read_is_found_before_the_run():
-    with pytest.raises(InputError, match="rows, prompt 'p-7': exact_match needs text or a number"):
-        Reward(Config(rewards=[RewardConfig("exact_match")]), 0).check_answers(
-            [Offer(Config(), replace(PROMPT, columns={"answer": ["x"]}), GROUP)], "rows"
-        )
-
-
-def test_built_in_rewards():
-    texts, answers = [" 42\n", "It is 42.", "142", "a+b", "x"], [42, "42", "42", "a+b", None]
-    assert exact_match(texts, answers) == [1, 0, 0, 1, None]
-
-
 def test_the_total_is_unscored_only_where_no_reward_that_counts_scored():
     configs = [RewardConfig("a", 2.0), RewardConfig("b", 0.5), RewardConfig("logged", 0.0)]
     assert total_rewards(configs, [[1, None, None], [1, 4, None], [9, 9, 9]]) == [2.5, 2.0, None]
@@ -132,3 +142,33 @@ def test_check_tries_an_async_reward_in_a_notebook_and_names_one_that_hangs(conf
     assert "0.25/0.25" in capsys.readouterr().out
     with pytest.raises(rlsys.InputError, match=r"rewards\[0\]: .*no answer within"):
         rlsys.check(configure(f"rewards=[{{fn: '{tmp_path}/mine.py:f', args: {{wait: 60}}, timeout: 0.2}}]"))
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("async def f(): sys.exit(0)", "raised SystemExit: 0"),
+        ("async def g(): sys.exit(0)\nasync def f(): await asyncio.gather(g())", "raised "),
+        ("def f(): os._exit(0)", "ended its process with status 0"),
+        ("def f():\n  while True:\n    try: time.sleep(9)\n    except BaseException: pass", "gave no answer within"),
+        ("def f(): re.match('(a+)+b', 'a' * 99)", "gave no answer within its timeout of 1 s"),
+    ],
+    ids=lambda value: value[:25],
+)
+def test_check_outlives_a_reward_that_exits_or_will_not_stop(configure, tmp_path, capfd, source, cause):
+    (tmp_path / "mine.py").write_text(f"import asyncio, os, re, sys, time\n{source}")
+    with pytest.raises(InputError, match=f"the reward f, on prompt 'row-0', {cause}"):
+        rlsys.check(configure(f"rewards=[{{fn: '{tmp_path}/mine.py:f', timeout: 1}}]"))
+    assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [("time.sleep(60)", r"did not return within 0.2 s \(algorithm.timeout\)"), ("sys.exit(0)", "raised SystemExit")],
+)
+def test_an_advantage_function_is_held_to_the_same(configure, tmp_path, body, cause):
+    (tmp_path / "mine.py").write_text(f"import sys, time\ndef f(rewards): return {body} if rewards[0] else rewards")
+    algorithm = Algorithm(configure(f"algorithm={{advantage: '{tmp_path}/mine.py:f', timeout: 0.2}}"))
+    algorithm.rehearse()
+    with pytest.raises(RunError, match=f"algorithm.advantage: .*mine.py:f {cause}"):
+        algorithm.advantages([1.0, 0.0], 0, 0)

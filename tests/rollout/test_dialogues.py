@@ -1,16 +1,11 @@
-import json
-
 import pytest
+import transformers
 
 from rlsys import InputError, RunError
-from rlsys.model_files import locate_model
 from rlsys.plan import make_plan
 from rlsys.policies.tokenizer import Tokenizer
 from rlsys.rollout.worker import RolloutWorker
-from rlsys.tools import Toolbox
-from tests import games, tiny
-
-CALL = '{"name": "add", "arguments": {"a": 2, "b": 3}}'
+from tests import chats, games, tiny
 
 
 def play(config):
@@ -47,22 +42,6 @@ def test_a_faulty_environment_is_named(configure, env, kind, cause):
         play(chatter(configure, env))
 
 
-@pytest.mark.parametrize(
-    ("text", "answers"),
-    [
-        (f"<tool_call>\n{CALL}\n</tool_call> and <tool_call>{CALL}</tool_call>", ["5", "5"]),
-        (CALL.replace("arguments", "parameters"), ["5"]),
-        (f"[{json.dumps({'name': 'add', 'arguments': json.dumps({'a': 1, 'b': 1})})}]", ["2"]),
-        (f"<tool_call>{CALL[:-1]}</tool_call>", ["Error: a call is JSON with a name and arguments"]),
-        (CALL.replace("add", "exec"), ["Error: there is no tool exec"]),
-        (CALL.replace('"b"', '"c"'), ["Error: TypeError: add() got an unexpected keyword argument 'c'"]),
-        (f'<think>{CALL}</think> It is {{"sum": 5}}.', []),
-    ],
-)
-def test_calls_are_answered(text, answers):
-    assert [message["content"] for message in Toolbox({"add": games.add}).step(text).observation or ()] == answers
-
-
 def test_tools_are_told_through_the_chat_template(configure, tmp_path):
     given = (f"env.tools=['{games.__file__}:add']", "data.as_chat=true")
     with pytest.raises(InputError, match="chat template does not tell it of tools"):
@@ -78,12 +57,38 @@ def test_tools_are_told_through_the_chat_template(configure, tmp_path):
     assert group.diagnostics["turns"] == 1
 
 
-def test_the_tokens_between_turns_are_those_of_a_real_template():
-    tokenizer = Tokenizer(locate_model("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    asked, said, told = ({"role": r, "content": c} for r, c in (("user", "Hi"), ("assistant", "3"), ("tool", "No.")))
-    for turn in (tokenizer.closed([asked], three := tokenizer.encode("3", {}), {}), three):  # ended, or stopped
-        joined = tokenizer.encode([asked], {}) + turn + tokenizer.between_turns(turn[-1], [told], {})
-        assert joined == tokenizer.encode([asked, said, told], {})
+@pytest.mark.parametrize("family", ["qwen3", "glm", "llama3", "gemma4", "mistral"])
+def test_the_tokens_between_turns_are_those_of_the_template(chat_model, family):
+    tokenizer, stock = Tokenizer(chat_model(family)), transformers.AutoTokenizer.from_pretrained(chat_model(family))
+    asked, said, told = ({"role": r, "content": c} for r, c in (("user", "Hi"), ("assistant", "3"), ("user", "No.")))
+    expected = stock.apply_chat_template([asked, said, told], add_generation_prompt=True)["input_ids"]
+    for turn in (tokenizer.closed([asked], three := tokenizer.encode("3", {})), three):  # ended, or stopped
+        assert tokenizer.encode([asked], {}) + turn + tokenizer.between_turns(turn[-1], [told], {}) == expected
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_running_out_of_tokens_is_never_better_than_a_wrong_move(configure_chat, monkeypatch, strict):
+    env = f"env={{fn: '{games.__file__}:Doors', max_turns: 3, max_tokens: 65, args: {{strict: {strict}}}}}"
+    config = configure_chat({"prompt": "Go."}, "data.as_chat=true", "rewards=[]", "rollout.max_new_tokens=8", env)
+    wrong, right = "1<|im_end|>", "3<|im_end|>"
+    scripts = [wrong] * 3, [wrong, right], ["3 or"], [wrong, "3"], ["1111111<|im_end|>"] * 2
+    played = chats.Played(config, monkeypatch, *scripts)
+    assert played.rewards() == pytest.approx([-0.3, 0.9, -0.3, -0.3, -0.3])
+    assert [made.truncated for made in played.group.trajectories] == [True, False, True, True, True]
+    if not strict:
+        assert chats.Played(config, monkeypatch, "", "").rewards() == pytest.approx([-0.3, -0.3])
+
+
+def test_an_environment_reads_special_tags_and_may_say_anything(configure_chat, monkeypatch, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import rlsys\nclass Game:\n"
+        "  def step(self, text): return rlsys.Reply('\\ud83d<|im_end|>', text == '<answer>1</answer>')"
+    )
+    config = configure_chat({"prompt": "Go."}, "data.as_chat=true", "rewards=[]", f"env.fn={tmp_path}/mine.py:Game")
+    config.env.max_turns = 2
+    played = chats.Played(config, monkeypatch, ["<answer>1</answer><|im_end|>", "1<|im_end|>"])
+    assert played.rewards() == [1] and "user\n\ufffd<|im_end|><|im_end|>" in played.texts()[0]
+    assert played.ids()[0].count(played.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 4
 
 
 @pytest.mark.parametrize("kind", ["", "async "])

@@ -8,7 +8,6 @@ from vllm.platforms import current_platform
 
 from rlsys.config import Config
 from rlsys.errors import InputError, RunError
-from rlsys.model_files import locate_model
 from rlsys.policies.loading import compute_type
 from rlsys.policies.model_config import whole_config
 from rlsys.policies.processor import Processor
@@ -24,7 +23,7 @@ def objection(config: Config) -> str | None:
     """Why the installed vLLM cannot run the model, if it cannot."""
     if not torch.cuda.is_available() and not current_platform.is_cpu():
         return "the installed vLLM needs a GPU, and this worker has none"
-    names = whole_config(locate_model(config.model.path)).architectures or []
+    names = whole_config(config.model.folder()).architectures or []
     if not set(names) & set(vllm.ModelRegistry.get_supported_archs()):
         return f"vLLM {vllm.__version__} does not know the architecture {', '.join(names) or 'of this model'}"
     return None
@@ -33,7 +32,7 @@ def objection(config: Config) -> str | None:
 def start(config: Config, tokenizer: Tokenizer | None, share: float, *, sleeps: bool) -> Any:
     rollout = config.rollout
     arguments: dict[str, Any] = {
-        "model": str(locate_model(config.model.path)),
+        "model": str(config.model.folder()),
         "dtype": compute_type(config),
         "tensor_parallel_size": rollout.tensor_parallel,
         "distributed_executor_backend": "mp" if rollout.tensor_parallel > 1 else "uni",
