@@ -23,6 +23,10 @@ rlsys train job.yaml run.seed=1 algorithm.name=rec rewards.0.weight=0.5 'rollout
 - Only `model.path`, `data.train` and `rewards` are required; supervised training needs no rewards.
 - Paths in a file are relative to that file. `run.dir`, and paths on the command line, are relative to the current
   folder.
+- A key that takes text gets it as typed, such as `1.10` or `no`, and for a number `010` is ten. In free mappings such as
+  `args`, ordinary numbers, `true`, `no` and `null` have their YAML meaning, and `007` and `1:30` are text.
+- An override is one value, with any `#` or spaces in it. It is read as YAML only where it is a list or a mapping, or
+  wholly within quotes.
 - A value may refer to another, as in `${rollout.max_new_tokens}`; write `\\${` for the literal text.
 - Keys marked **R** may change when a run [resumes](runs.md#resuming).
 - `algorithm` defaults are those of the default preset's parts; [presets](objectives.md#presets) change some. `grpo`

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlsys.rewards import maths_values
 from rlsys.rewards.maths import is_gradable, is_right
+from rlsys.rewards.maths import values as maths_values
 
 MINUS = "\N{MINUS SIGN}"
 TIMES = "\N{MULTIPLICATION SIGN}"

@@ -8,7 +8,7 @@ offered together, as in "17 or 18", are returned together.
 import re
 from dataclasses import dataclass
 
-from rlsys.rewards.maths_notation import ANY_UNIT, DEGREES, FUNCTIONS, MODIFIERS
+from rlsys.rewards.maths.notation import ANY_UNIT, DEGREES, FUNCTIONS, MODIFIERS
 
 # Of a text without marks, so many characters at the end are searched.
 PROSE_WINDOW = 4000

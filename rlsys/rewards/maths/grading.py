@@ -1,7 +1,7 @@
 """Grades replies for the built-in reward `math`.
 
 A row's answer is a value (`18 dollars`, `x+1`), an option (`B`) or words (`Tuesday`), and that decides what is looked
-for in the reply. `maths_spans` finds it, `maths_notation` rewrites it as LaTeX, and `maths_values` compares it.
+for in the reply. `spans` finds it, `notation` rewrites it as LaTeX, and `values` compares it.
 """
 
 import re
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from rlsys.rewards import maths_spans as spans
-from rlsys.rewards.maths_notation import Quantity, has_words, to_quantity, with_plain_signs, without_markup
-from rlsys.rewards.maths_values import PLAIN_NUMBER, are_equal, same_text
+from rlsys.rewards.maths import spans
+from rlsys.rewards.maths.notation import Quantity, has_words, to_quantity, with_plain_signs, without_markup
+from rlsys.rewards.maths.values import PLAIN_NUMBER, are_equal, same_text
 
 MAX_ANSWER_WORDS = 12  # more is an explanation, which no reply would repeat
 MAX_OFFERED = 20  # values in one list
