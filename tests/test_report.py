@@ -97,7 +97,7 @@ def test_trackers_get_the_metrics_and_no_secret(configure, tmp_path, monkeypatch
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     config = configure("run={tensorboard: true, wandb: {mode: offline}}", "rewards.0.args.api_key=not-for-wandb")
     (tmp_path / "run").mkdir()
-    with trackers(config, "now") as tracks:
+    with trackers(config, "now", print) as tracks:
         for step, reward in ((1, 0.5), (2, 0.0), (3, 0.0), (2, 0.25)):  # with a setback
             for track in tracks:
                 track(row(step, **{"reward/mean": reward}))

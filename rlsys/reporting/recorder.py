@@ -29,6 +29,7 @@ class Recorder:
     def __init__(self, config: Config, folder: RunFolder, terminal: Terminal, trackers: Sequence[Track]) -> None:
         self._run, self._folder, self._terminal, self._trackers = config.run, folder, terminal, trackers
         self._recent = deque[Mapping[str, Any]](maxlen=WINDOW)
+        self._untracked: list[Mapping[str, Any]] = []
         self._warned: dict[str, int] = {}
         self._next_report = 0.0
         self._writer: subprocess.Popen[bytes] | None = None
@@ -41,14 +42,14 @@ class Recorder:
 
     def evaluation(self, step: int, groups: Sequence[ScoredGroup]) -> None:
         write_pictures(self._folder.pictures(step), groups)
-        self._log(logs.EVAL_SAMPLES, eval_sample_rows(groups, step))
+        self._folder.logs.append(logs.EVAL_SAMPLES, eval_sample_rows(groups, step))
 
     def step(self, row: Mapping[str, Any]) -> None:
+        """Writes a row of metrics to its log and the terminal. The trackers get it with the next `track`."""
         step = row["step"]
         self._folder.logs.append(logs.METRICS, [row])
         self._terminal.step(row, brief=not self._run.due(step, self._run.print_every))
-        for track in self._trackers:
-            track(row)
+        self._untracked.append(row)
         self._recent.append(row)
         for key, warning in warnings_of(self._recent).items() if step >= min(WINDOW, self._run.steps) else ():
             if step >= self._warned.get(key, -_WARN_AGAIN) + _WARN_AGAIN:
@@ -61,10 +62,18 @@ class Recorder:
             self._writer = subprocess.Popen(command, cwd=home, stdout=subprocess.DEVNULL, start_new_session=True)
             self._next_report = time.monotonic() + REPORT_SECONDS * max(1, step / _REPORT_STEPS)
 
+    def track(self) -> None:
+        """Sends the trackers the rows that they have not had yet. The loop calls it after saving a checkpoint."""
+        for row in self._untracked:
+            for track in self._trackers:
+                track(row)
+        self._untracked.clear()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self.track()
         if self._writer:
             self._writer.wait()
         if failure is None:

@@ -1,7 +1,7 @@
 """What a person sees. Nothing here reads markup, so users' and models' text stays text."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,10 +15,14 @@ from rlsys.trajectory import Prompt
 
 _SHOWN = {"reward/mean": "reward", "loss/total": "loss", "reference/divergence": "divergence", "grad_norm": "grad norm"}
 _SAMPLES = 5
+ON_TRAINING_ROWS = "evaluated on the training rows"
 
 
 class Terminal:
-    def __init__(self) -> None:
+    def __init__(self, *, held_out: bool = True, pass_of: str | None = None) -> None:
+        """`held_out` is false where the evaluation is of the training rows. `pass_of` names the reward of pass@k."""
+        self._evaluation_title = "held out" if held_out else ON_TRAINING_ROWS
+        self._pass_of = pass_of
         self._console = Console(markup=False, highlight=False, emoji=False)
         self._progress: Progress | None = None
 
@@ -59,25 +63,30 @@ class Terminal:
             self.say(f"{start}warning: the gradient was not finite, so the update was skipped")
         if "reward/mean" in row and not row["policy/steps"] and row["reward/unscored"] + row["rollout/truncated"]:
             self.say(f"{start}warning: no trajectory gave a gradient; all were unscored, left out or tied")
-        if held_out := _held_out(row):
-            self.say(f"{start}held out: " + "  ".join(f"{name} {_number(value)}" for name, value in held_out.items()))
+        if names := _eval_names([row]):
+            shown = "  ".join(f"{self._label(name)} {_number(row[f'eval/{name}'])}" for name in names)
+            self.say(f"{start}{self._evaluation_title}: {shown}")
         if self._progress is not None:
             self._progress.update(self._task, completed=row["step"])
 
-    def results(self, rows: Sequence[Mapping[str, Any]], samples: Sequence[Any], prompts: Sequence[Prompt]) -> None:
-        """Held-out measures and a few answers, side by side for the evaluated `rows`."""
+    def results(self, rows: Sequence[Mapping[str, Any]], samples: Iterable[Any], prompts: Sequence[Prompt]) -> None:
+        """Shows the metrics and a few answers, side by side for the evaluated `rows`. It reads `samples` once."""
         steps = [row["step"] for row in rows]
         titles = [f"step {step}" for step in steps]
         if len(steps) == 2:
             titles = [f"before ({titles[0]})", f"after ({titles[1]})"]
         controls = list(dict.fromkeys(key.split("/")[1] for key in rows[-1] if key.startswith("control/")))
-        measures = Table("held out", *titles, *(name.replace("_", " ") for name in controls))
-        for name in _held_out(rows[-1]):
+        measures = Table(self._evaluation_title, *titles, *(name.replace("_", " ") for name in controls))
+        for name in _eval_names(rows):
             values = [row.get(f"eval/{name}") for row in rows] + [rows[-1].get(f"control/{c}/{name}") for c in controls]
-            measures.add_row(_cell(name), *map(_number, values))
+            measures.add_row(_cell(self._label(name)), *map(_number, values))
         self._console.print(measures)
 
-        said = {(sample["step"], sample["prompt_id"]): sample["completion"] for sample in reversed(samples)}
+        wanted = {(step, prompt.id) for step in steps for prompt in prompts[:_SAMPLES]}
+        said: dict[tuple[int, str | int], str] = {}
+        for sample in samples:
+            if (key := (sample["step"], sample["prompt_id"])) in wanted:
+                said.setdefault(key, sample["completion"])
         answers = Table("prompt", *titles)
         for prompt in prompts[:_SAMPLES]:
             if not prompt.scene and all((step, prompt.id) in said for step in steps):
@@ -85,12 +94,22 @@ class Terminal:
         if answers.row_count:
             self._console.print(answers)
 
+    def _label(self, name: str) -> str:
+        return f"{name} of {self._pass_of}" if name.startswith("pass@") and self._pass_of else name
 
-def _held_out(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.removeprefix("eval/"): value for key, value in row.items() if key.startswith("eval/")}
+
+def _eval_names(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Returns the last row's `eval/` metrics without that prefix. One reward's unscored count is left out while 0."""
+    return [
+        key.removeprefix("eval/")
+        for key in rows[-1]
+        if key.startswith("eval/") and (not key.startswith("eval/unscored/") or any(row.get(key) for row in rows))
+    ]
 
 
 def _number(value: float | None) -> str:
+    if isinstance(value, int):
+        return str(value)  # a count, which is never rounded
     return "-" if value is None else f"{value:.3g}"
 
 

@@ -1,11 +1,18 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases."""
+"""Copies of the metrics for TensorBoard and Weights & Biases. A tracker's failure is an event, and nothing more."""
 
 import hashlib
+import inspect
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rlsys.config import Config
 from rlsys.config.secrets import find_secrets, without_secrets
@@ -14,54 +21,123 @@ from rlsys.extras import import_extra
 
 Track = Callable[[Mapping[str, Any]], None]  # takes a row of metrics.jsonl
 
+PATIENCE = 120  # seconds for a tracker to start, to take a row or to finish; W&B itself allows 90 for its start
+_PROGRAM = Path(__file__).with_name("tracker_process.py")
+
 
 def check_trackers(config: Config) -> None:
-    for name in ("tensorboard", "wandb"):
-        if getattr(config.run, name):
-            import_extra(name, name)
+    """Raises InputError for a tracker that is not installed, or a setting that W&B's client does not take."""
+    if config.run.tensorboard:
+        import_extra("tensorboard", "tensorboard")
+    if options := config.run.wandb:
+        wandb = import_extra("wandb", "wandb")
+        try:
+            inspect.signature(wandb.init).bind(**options)
+            # These arguments of `init` are settings too, which is where W&B checks their values.
+            arguments = {key: options[key] for key in ("mode", "project", "entity") if key in options}
+            wandb.Settings(**{**options.get("settings", {}), **arguments})
+        except (TypeError, ValueError, wandb.Error) as error:
+            raise InputError(f"run.wandb: {error}") from None
 
 
 @contextmanager
-def trackers(config: Config, started: str) -> Iterator[list[Track]]:
-    """`started` tells this run from an earlier one in the same folder."""
+def trackers(config: Config, started: str, tell: Callable[[str, str], None]) -> Iterator[list[Track]]:
+    """Starts the trackers that are on, and gives a function for each that never waits and never raises.
+
+    `started` tells this run from an earlier one in the same folder. `tell(kind, message)` records an event.
+    """
+    options = {}
+    if config.run.tensorboard:
+        options["tensorboard"] = {"dir": str(Path(config.run.dir, "tensorboard"))}
+    if config.run.wandb:
+        options["wandb"] = _wandb_options(config, started)
     with ExitStack() as stack:
-        wanted = [(_tensorboard, config.run.tensorboard), (_wandb, config.run.wandb)]
-        yield [stack.enter_context(tracker(config, started)) for tracker, on in wanted if on]
+        yield [stack.enter_context(_Tracker(name, options[name], tell)).track for name in options]
 
 
-@contextmanager
-def _tensorboard(config: Config, _: str) -> Iterator[Track]:
-    from torch.utils.tensorboard import SummaryWriter
-
-    with ExitStack() as stack:
-        writer, last = None, 0
-
-        def track(row: Mapping[str, Any]) -> None:
-            nonlocal writer, last
-            if writer is None or row["step"] <= last:  # what a resume or a setback repeats is purged
-                stack.close()
-                folder = str(Path(config.run.dir, "tensorboard"))
-                writer = stack.enter_context(SummaryWriter(folder, purge_step=row["step"], flush_secs=10))
-            last = row["step"]
-            for key, value in row.items():
-                if key != "step" and value is not None:
-                    writer.add_scalar(key, value, last)
-
-        yield track
-
-
-@contextmanager
-def _wandb(config: Config, started: str) -> Iterator[Track]:
-    wandb, folder = import_extra("wandb", "wandb"), Path(config.run.dir)
-    options = {"name": folder.name, "dir": str(folder), "resume": "allow"}
-    options |= {"id": hashlib.sha256(f"{folder}{started}".encode()).hexdigest()[:16]}
-    # It would otherwise store the command line, on which there may be secrets.
+def _wandb_options(config: Config, started: str) -> dict[str, Any]:
+    """Returns the arguments of `wandb.init`."""
+    folder = Path(config.run.dir)
+    defaults = {
+        "name": folder.name,
+        "dir": str(folder),
+        "resume": "allow",
+        "id": hashlib.sha256(f"{folder}{started}".encode()).hexdigest()[:16],
+        "config": without_secrets(asdict(config), find_secrets(config)),
+    }
+    # It would otherwise store command lines and output, in which there may be secrets.
     settings = {"x_disable_meta": True, "console": "off", **config.run.wandb.get("settings", {})}
-    try:
-        shown = without_secrets(asdict(config), find_secrets(config))
-        run = wandb.init(**{**options, "config": shown, **config.run.wandb, "settings": settings})
-    except Exception as error:
-        raise InputError(f"run.wandb: {type(error).__name__}: {error}") from None
-    with run:
-        run.define_metric("*", step_metric="step")  # its own step could not go back
-        yield lambda row: run.log({key: value for key, value in row.items() if value is not None})
+    return {**defaults, **config.run.wandb, "settings": settings}
+
+
+class _Tracker:
+    """The driver's end of tracker_process.py. After a failure, which it tells once, it drops the rows."""
+
+    def __init__(self, name: str, options: Mapping[str, Any], tell: Callable[[str, str], None]) -> None:
+        self._name = name
+        self._tell = tell
+        self._unsent = bytearray(_line(options))
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        # -P keeps this folder, with its warnings.py, off the path.
+        command = [sys.executable, "-P", str(_PROGRAM), self._name, str(PATIENCE)]
+        try:
+            self._output = tempfile.TemporaryFile()
+            # In a session of its own, so that Ctrl-C leaves it to take the last step.
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=self._output, start_new_session=True
+            )
+        except OSError as error:
+            self._failed(f"it could not start: {error}")
+        self._send()
+        return self
+
+    def track(self, row: Mapping[str, Any]) -> None:
+        if self._process:
+            self._unsent += _line(row)
+            self._send()
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._unsent += _line(int(failure is not None))
+        self._finish()
+
+    def _send(self) -> None:
+        """Writes as much as the pipe takes at once. The rest goes with the next row."""
+        if self._process is None or self._process.stdin is None:
+            return
+        pipe = self._process.stdin.fileno()
+        os.set_blocking(pipe, False)
+        # A pipe is broken only by a process that has ended, which is told below or with the next row.
+        with suppress(BlockingIOError, BrokenPipeError):
+            del self._unsent[: os.write(pipe, self._unsent)]
+        if self._process.poll() is not None:
+            self._unsent.clear()
+            self._finish()
+
+    def _finish(self) -> None:
+        """Sends what is left, waits for the process to end, and tells of any failure."""
+        if (process := self._process) is None:
+            return
+        self._process = None
+        with process, self._output:
+            try:
+                process.communicate(bytes(self._unsent), timeout=PATIENCE)
+                hung = process.returncode == -signal.SIGALRM
+            except subprocess.TimeoutExpired:
+                hung = True
+            finally:
+                process.kill()
+            self._output.seek(0)
+            cause = self._output.read().decode(errors="replace").strip()
+        if hung:
+            self._failed(f"it did not answer within {PATIENCE} s")
+        elif process.returncode:
+            self._failed(cause or f"its process ended with status {process.returncode}")
+
+    def _failed(self, cause: str) -> None:
+        self._tell("tracker", f"run.{self._name} failed, and gets no more rows; metrics.jsonl has them all: {cause}")
+
+
+def _line(message: object) -> bytes:
+    return json.dumps(message, default=str).encode() + b"\n"

@@ -1,0 +1,79 @@
+"""The program in which one tracker's client runs, so that its errors, hangs and exit hooks never reach training.
+
+Its arguments are the tracker's name and the seconds that one call of the client may take. It reads lines of JSON:
+the client's options, then rows of metrics.jsonl, and last the exit code to record for the run. If the client fails,
+it prints the cause and exits with status 1. If the client hangs, SIGALRM ends it.
+"""
+
+import json
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+
+class TensorBoard:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._writer = EventFileWriter(options["dir"])
+        self._last_step: int | None = None
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        step = row["step"]
+        if self._last_step is None or step <= self._last_step:
+            # TensorBoard then purges what it has from this step on, which a resume or a restart repeats.
+            self._writer.add_event(Event(step=step, session_log=SessionLog(status=SessionLog.START)))
+        self._last_step = step
+        event = Event(step=step, wall_time=time.time())
+        for key, value in row.items():
+            if key != "step":
+                event.summary.value.add(tag=key, simple_value=value)
+        self._writer.add_event(event)
+        self._writer.flush()
+
+    def finish(self, exit_code: int) -> None:
+        self._writer.close()
+
+
+class WandB:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        import wandb
+
+        self._run = wandb.init(**options)
+        self._run.define_metric("*", step_metric="step")  # W&B's step could not go back
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        self._run.log(dict(row))
+
+    def finish(self, exit_code: int) -> None:
+        self._run.finish(exit_code)
+
+
+def serve(name: str, patience: int) -> None:
+    """Passes the lines of standard input to the tracker `name`, and gives each call `patience` seconds."""
+    options = json.loads(sys.stdin.readline())
+    signal.alarm(patience)
+    client = TensorBoard(options) if name == "tensorboard" else WandB(options)
+    while True:
+        signal.alarm(0)  # a training step may take any time
+        line = sys.stdin.readline()
+        signal.alarm(patience)
+        message = json.loads(line) if line.endswith("\n") else 1  # a driver that was killed has failed
+        if isinstance(message, int):
+            client.finish(message)
+            return
+        client.log({key: value for key, value in message.items() if value is not None})
+
+
+if __name__ == "__main__":
+    # `ray job stop` signals every process of a job, while the driver still has its last step to send.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        serve(sys.argv[1], int(sys.argv[2]))
+    except Exception as error:
+        print(f"{type(error).__name__}: {error}", flush=True)
+        sys.exit(1)
