@@ -34,9 +34,9 @@ class ScoredGroup:
     prompt: Prompt
     ref: Any  # of the Group, in the object store
     completions: Sequence[Completion]
-    scores: dict[str, list[float | None]]  # by reward name
-    rewards: list[float | None]  # their weighted sum
-    trained: list[float | None]  # the rewards again, with None for each trajectory that training leaves out
+    scores: dict[str, list[float | None]]  # by reward name, as the rewards gave them
+    rewards: list[float | None]  # their weighted sum, in which a missing score is the group's mean
+    trained: list[float | None]  # the same among the trajectories that are trained, and None for the others
     diagnostics: Mapping[str, Any] = field(default_factory=dict)  # the proposer's
     measures: Mapping[str, float] = field(default_factory=dict)  # of a held-out video
     pixels: Pixels | None = None

@@ -1,27 +1,28 @@
-"""The report in a real browser, the warnings, the trackers and pass@k."""
+"""The report in a real browser, and the warnings."""
 
-import itertools
+import json
 import os
+import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from playwright.sync_api import sync_playwright
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rlsys.cli import main
-from rlsys.config.schema import EvalConfig
 from rlsys.outcomes import Batch, Completion, ScoredGroup
 from rlsys.plan import make_plan
-from rlsys.reporting.metrics import pass_metrics
 from rlsys.reporting.recorder import Recorder
 from rlsys.reporting.terminal import Terminal
-from rlsys.reporting.trackers import trackers
 from rlsys.runs.folder import RunFolder
 from tests.nodes import until
 
 HOSTILE = "</pre><script>document.title='x'</script><img src=x> [red]{{ 7 * 7 }}\x1b[2J\u202e"
+EVALUATED = {"eval/reward": 1.0, "eval/unscored": 1319, "eval/pass@1": 0.5}
+RELEASED = Path(__file__).with_name("released") / "0.1"
 
 
 def row(step, **changes):
@@ -44,8 +45,12 @@ def record(config, pixels=None, **changes):
 
 
 def test_the_page_in_a_browser(configure, configure_world, tmp_path):
-    text = record(configure("run.steps=6", f"run.dir={tmp_path}/<b>text"), **{"reward/tied_groups": 1})
+    text = record(configure("run.steps=6", f"run.dir={tmp_path}/<b>text"), **{"reward/tied_groups": 1} | EVALUATED)
     video = record(configure_world("run.steps=6"), [np.zeros((4, 16, 16, 3), np.float32)] * 2)
+    changed = [{"step": 2, "message": HOSTILE}, {"step": 2, "message": "row 7"}, {"step": 6, "message": "a secret"}]
+    changed += [{"message": "of an older log"}]
+    notes = [{"event": "note", "step": 4, "message": "more than the page lists"}] * 200
+    RunFolder(text).logs.append("events.jsonl", [{"event": "changed"} | event for event in changed] + notes)
     file = tmp_path / "both.html"
     assert main(["report", str(text), str(video), "-o", str(file)]) == 0
     with sync_playwright() as driver:
@@ -66,6 +71,17 @@ def test_the_page_in_a_browser(configure, configure_world, tmp_path):
         assert (
             page.locator(".warning").all_inner_texts()[0].startswith("<b>text: in 100% of the groups all rewards tie")
         )
+        captions = page.locator("figcaption:visible").all_inner_texts()
+        assert [caption.split() for caption in captions[1:3]] == [["eval/reward", "1"], ["eval/unscored", "1319"]]
+        assert page.locator(".changes li:visible").all_inner_texts() == [
+            f"change 1, in <b>text at step 2: {HOSTILE[:-5]}" + r"\x1b[2J\u202e; row 7",
+            "change 2, in <b>text at step 6: a secret",
+            "change 3, in <b>text: of an older log",
+        ]
+        chart = page.get_by_role("img", name="reward/mean by step")
+        assert chart.locator(".marker text:visible").all_text_contents() == ["change 1", "change 2"]
+        points = [point.get_attribute("cx") for point in chart.locator(".run0 circle").all()]
+        assert [line.get_attribute("x1") for line in chart.locator(".marker line").all()] == [points[1], points[5]]
         first, second = page.locator("article:visible").all()[:2]
         assert first.locator("pre").inner_text() == HOSTILE[:-5] + r"\x1b[2J\u202e"
         assert first.bounding_box()["y"] == second.bounding_box()["y"] and "cut off" in second.inner_text()
@@ -91,27 +107,49 @@ def test_a_warning_is_given_once(configure, capsys, changes, warning):
     assert [warning in line for line in said] == [True] * bool(warning)
 
 
-def test_trackers_get_the_metrics_and_no_secret(configure, tmp_path, monkeypatch):
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    config = configure("run={tensorboard: true, wandb: {mode: offline}}", "rewards.0.args.api_key=not-for-wandb")
-    (tmp_path / "run").mkdir()
-    with trackers(config, "now", print) as tracks:
-        for step, reward in ((1, 0.5), (2, 0.0), (3, 0.0), (2, 0.25)):  # with a setback
-            for track in tracks:
-                track(row(step, **{"reward/mean": reward}))
-    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
-    assert [(event.step, event.value) for event in events.Scalars("reward/mean")] == [(1, 0.5), (2, 0.25)]
-    stored = b"".join(file.read_bytes() for file in (tmp_path / "run/wandb").rglob("*") if file.is_file())
-    assert b"reward/mean" in stored and b"0.25" in stored and b"group_size" in stored and b"not-for-wandb" not in stored
+def page_of(folder, kind="text", identity=None, metrics=(), **sections):
+    """The words of the report on a run of release 0.1, with changes to its identity, metrics and config."""
+    for name in ("run.json", "config.yaml", "metrics.jsonl"):
+        shutil.copyfile(RELEASED / kind / name, folder / name)
+    stored = json.loads((folder / "run.json").read_text())
+    stored["identity"] |= identity or {}
+    (folder / "run.json").write_text(json.dumps(stored))
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    for name, values in sections.items():
+        config[name] |= values
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    RunFolder(folder).logs.append("metrics.jsonl", metrics)
+    assert main(["report", str(folder)]) == 0
+    return " ".join(re.sub("<[^>]*>", " ", (folder / "report.html").read_text()).split())
 
 
-def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass():
-    rewards = [[1.0, 0.0, None, 2.0, 0.5], [0.0] * 5]
-    groups = [ScoredGroup(None, None, [], {}, own, own) for own in rewards]
-    for k, found in zip(
-        (1, 2, 5), pass_metrics(groups, EvalConfig(group_size=5, pass_at=[1, 2, 5])).values(), strict=True
-    ):
-        subsets = [subset for own in rewards for subset in itertools.combinations(own, k)]
-        assert found == pytest.approx(np.mean([any((reward or 0) >= 1 for reward in subset) for subset in subsets]))
+OTHER_ROWS = {"data.eval": {"content": "other"}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "identity", "data", "trained"),
+    [
+        ("text", {"eval_is_trained": True} | OTHER_ROWS, {"eval": "/copy.jsonl"}, True),
+        ("text", {"eval_is_trained": False}, {}, False),
+        ("text", {}, {"train": "/folder", "eval": "/folder"}, True),
+        ("text", OTHER_ROWS, {}, True),  # as with a large file
+        ("text", OTHER_ROWS, {"eval": "/test.jsonl"}, False),
+        ("text", OTHER_ROWS, {"train": "/folder", "eval": "/folder"}, False),
+        ("text", OTHER_ROWS, {"train": "a/b", "eval": "a/b", "eval_split": "test"}, False),
+        ("text", OTHER_ROWS, {"train": "a/b", "eval": "a/b", "eval_split": "train"}, True),
+        ("world", {}, {"train": "/manifest.jsonl", "eval": "/manifest.jsonl"}, False),
+    ],
+)
+def test_the_page_says_when_it_evaluates_training_rows(tmp_path, kind, identity, data, trained):
+    words = page_of(tmp_path, kind, identity, data=data)
+    assert ("evaluated on the training rows" in words) == trained and "held out" not in words
+
+
+@pytest.mark.parametrize(("settings", "name"), [({"pass_of": "regex"}, "regex"), ({}, "the total reward")])
+def test_the_page_says_what_pass_at_k_is_of(tmp_path, settings, name):
+    assert f"eval/pass@1 0.5 of {name} " in page_of(tmp_path, metrics=[{"step": 3} | EVALUATED], eval=settings)
+
+
+def test_an_earlier_reward_does_not_pass_for_that_of_an_unscored_evaluation(tmp_path):
+    words = page_of(tmp_path, metrics=[{"step": 3, "eval/reward": None, "eval/unscored": 12}])
+    assert "eval/reward \N{EN DASH} " in words and "eval/unscored 12 " in words

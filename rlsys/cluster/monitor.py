@@ -19,6 +19,7 @@ _FOLLOWED = {
     "step": "step",
     "reward": "reward/mean",
     "eval_reward": "eval/reward",
+    "eval_unscored": "eval/unscored",
     "divergence": "reference/divergence",
     "grad_norm": "grad_norm",
     "staleness": "policy/staleness",
@@ -49,6 +50,8 @@ class Monitor:
         for name, key in _FOLLOWED.items():
             if row.get(key) is not None:
                 self._set(name, row[key])
+            elif key in row:
+                self._values.pop((name, ()), None)  # or an earlier step's value would pass for this one's
         for key in row:
             if key.startswith("time/"):
                 self._set("phase_seconds", row[key], phase=key.removeprefix("time/"))

@@ -68,7 +68,9 @@ class Scorer:
         named = {str(config.name): own for config, own in zip(configs, scores, strict=True)}
         values = {name: own.values for name, own in named.items()}
         rewards = total_rewards(configs, list(values.values())) or [None] * len(group.completions)
-        trained = [None if skip and c.truncated else r for c, r in zip(group.completions, rewards, strict=True)]
+        # Summed again, or a skipped completion would move the mean that stands in for a missing score.
+        skipped = [skip and completion.truncated for completion in group.completions]
+        trained = total_rewards(configs, list(values.values()), skipped) or rewards
         measures = {}
         if measure:
             what = f"the measures of prompt {group.prompt.id!r}"

@@ -11,21 +11,35 @@ _MOST_POINTS = 300
 
 
 @dataclass(frozen=True)
+class Change:
+    """What a resume found changed in a run's inputs, such as mended rows or code."""
+
+    run: int
+    label: str
+    step: int | None  # None in an older log
+    messages: list[str]
+
+
+@dataclass(frozen=True)
 class Chart:
     title: str
     lines: dict[int, list[tuple[float, float]]]  # by run
-    last: dict[int, float]
+    last: dict[int, float | None]
     across: list[tuple[float, str]]  # ticks, with their labels
     up: list[tuple[float, str]]
+    markers: list[tuple[float, Change]]
 
 
-def chart(key: str, runs: Sequence[Sequence[Mapping[str, Any]]]) -> Chart | None:
+def chart(key: str, runs: Sequence[Sequence[Mapping[str, Any]]], changes: Sequence[Change]) -> Chart | None:
+    """Returns the chart of the metric `key`, from the rows of each run's metrics.jsonl. None if no run has a value."""
     series = ([(row["step"], row[key]) for row in rows if isinstance(row.get(key), int | float)] for rows in runs)
     if not (found := {run: own for run, own in enumerate(series) if own}):
         return None
     thinned = {run: _thinned(own) for run, own in found.items()}
     steps, values = zip(*(point for own in thinned.values() for point in own), strict=True)
-    xs, ys = _ticks(0, max(*steps, 4)), _ticks(min(values), max(values))
+    marked = [(change.step, change) for change in changes if change.run in found and change.step is not None]
+    xs = _ticks(0, max(*steps, *(step for step, _ in marked), 4))
+    ys = _ticks(min(values), max(values))
 
     def x(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * step / xs[-1], 1)
@@ -36,9 +50,11 @@ def chart(key: str, runs: Sequence[Sequence[Mapping[str, Any]]]) -> Chart | None
     return Chart(
         key,
         {run: [(x(step), y(value)) for step, value in own] for run, own in thinned.items()},
-        {run: own[-1][1] for run, own in found.items()},
+        # Also where that is null, or an earlier value would pass for the latest.
+        {run: next(row[key] for row in reversed(runs[run]) if key in row) for run in found},
         [(x(tick), f"{tick:g}") for tick in xs],
         [(y(tick), f"{tick:.4g}") for tick in ys],
+        [(x(step), change) for step, change in marked],
     )
 
 

@@ -19,7 +19,7 @@ def batch_metrics(batch: Batch, step: int) -> dict[str, Any]:
         "reward/mean": _mean(rewards),
         "reward/std": pstdev(scored) if scored else None,
         **_by_reward("reward", groups),
-        "reward/unscored": len(rewards) - len(scored),
+        **_unscored("reward", groups),
         "reward/tied_groups": fmean(group.tied for group in groups),
         **_lengths("rollout", groups),
         "rollout/distinct": fmean(group.diagnostics["unique_trajectories"] for group in groups),
@@ -37,12 +37,24 @@ def eval_metrics(groups: Sequence[ScoredGroup], config: EvalConfig) -> dict[str,
 def _held_out(groups: Sequence[ScoredGroup], prefix: str) -> dict[str, Any]:
     reward = _mean(reward for group in groups for reward in group.rewards)
     measures = {f"{prefix}/{name}": fmean(group.measures[name] for group in groups) for name in groups[0].measures}
-    return {f"{prefix}/reward": reward, **_by_reward(prefix, groups), **(measures or _lengths(prefix, groups))}
+    return {
+        f"{prefix}/reward": reward,
+        **_unscored(prefix, groups),
+        **_by_reward(prefix, groups),
+        **(measures or _lengths(prefix, groups)),
+    }
 
 
-def pass_metrics(groups: Sequence[ScoredGroup], config: EvalConfig) -> dict[str, float]:
-    """The chance that k of a group's completions, drawn without replacement, hold one that passes."""
-    failed = [sum(reward is None or reward < config.pass_reward for reward in group.rewards) for group in groups]
+def pass_metrics(groups: Sequence[ScoredGroup], config: EvalConfig) -> dict[str, float | None]:
+    """The chance that k of a group's completions, drawn without replacement, hold one that passes.
+
+    It is of the reward `config.pass_of`, without its weight. A completion which that reward did not score fails.
+    """
+    if not config.pass_at or not groups[0].scores:  # a supervised job may have no rewards
+        return {f"eval/pass@{k}": None for k in config.pass_at}
+    assert config.pass_of is not None, "the plan fills it in"
+    scores = (group.scores[config.pass_of] for group in groups)
+    failed = [sum(score is None or score < config.pass_reward for score in of_group) for of_group in scores]
     return {
         f"eval/pass@{k}": fmean(1 - math.comb(count, k) / math.comb(config.group_size, k) for count in failed)
         for k in config.pass_at
@@ -51,6 +63,15 @@ def pass_metrics(groups: Sequence[ScoredGroup], config: EvalConfig) -> dict[str,
 
 def control_metrics(controls: Mapping[str, Sequence[ScoredGroup]]) -> dict[str, Any]:
     return {key: value for name in controls for key, value in _held_out(controls[name], f"control/{name}").items()}
+
+
+def _unscored(prefix: str, groups: Sequence[ScoredGroup]) -> dict[str, int]:
+    """Counts the trajectories without a total and, since one of several rewards can fail unseen, those without each."""
+    counts = {f"{prefix}/unscored": sum(group.rewards.count(None) for group in groups)}
+    if len(names := groups[0].scores) > 1:
+        for name in names:
+            counts[f"{prefix}/unscored/{name}"] = sum(group.scores[name].count(None) for group in groups)
+    return counts
 
 
 def _by_reward(prefix: str, groups: Sequence[ScoredGroup]) -> dict[str, float | None]:

@@ -7,16 +7,19 @@ from statistics import fmean
 from typing import Any
 
 import jinja2
+import yaml
 
-from rlsys.errors import printable
+from rlsys.config.paths import DATA_SUFFIXES
+from rlsys.errors import InputError, printable
 from rlsys.files import write_text
 from rlsys.reporting import charts
+from rlsys.reporting.terminal import ON_TRAINING_ROWS
 from rlsys.reporting.warnings import warnings_of
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.logs import EVENTS, EXAMPLES, METRICS
 
-_FIRST = ["reward/mean", "eval/reward", "eval/loss", "loss/total", "reference/divergence", "grad_norm"]
-_FIRST += ["rollout/length", "reward/tied_groups", "time/step"]
+_FIRST = ["reward/mean", "eval/reward", "eval/unscored", "eval/loss", "loss/total", "reference/divergence"]
+_FIRST += ["grad_norm", "rollout/length", "reward/tied_groups", "time/step"]
 _PHASES = ("rollout", "reward", "reference", "learn", "publish", "wait", "step", "eval")
 
 
@@ -26,6 +29,8 @@ def write_report(folders: Sequence[RunFolder], file: Path) -> None:
         names = [str(folder.path) for folder in folders]
     metrics = [folder.logs.read(METRICS) for folder in folders]
     keys = sorted({key for rows in metrics for row in rows for key in row} - {"step", *_FIRST})
+    events = [folder.logs.read(EVENTS) for folder in folders]
+    changes = _changes(events)
     runs = [
         {
             "name": name,
@@ -33,15 +38,61 @@ def write_report(folders: Sequence[RunFolder], file: Path) -> None:
             "warnings": list(warnings_of(rows).values()),
             "phases": _phases(rows),
             "examples": [(at, list(own)) for at, own in groupby(folder.logs.read(EXAMPLES), lambda row: row["step"])],
-            "events": folder.logs.read(EVENTS)[-200:],
-            "config": folder.config_file.read_text(encoding="utf-8") if folder.config_file.exists() else "",
+            "events": told[-200:],
+            **_settings(folder),
         }
-        for name, folder, rows in zip(names, folders, metrics, strict=True)
+        for name, folder, rows, told in zip(names, folders, metrics, events, strict=True)
     ]
-    first, others = ([made for key in own if (made := charts.chart(key, metrics))] for own in (_FIRST, keys))
+    first = [chart for key in _FIRST if (chart := charts.chart(key, metrics, changes))]
+    others = [chart for key in keys if (chart := charts.chart(key, metrics, changes))]
     templates = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
     template = templates.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    write_text(file, template.render(runs=runs, first=first, others=others, box=charts))
+    shown = {"runs": runs, "first": first, "others": others, "changes": changes}
+    write_text(file, template.render(**shown, box=charts, on_training_rows=ON_TRAINING_ROWS))
+
+
+def _changes(events: Sequence[Sequence[Mapping[str, Any]]]) -> list[charts.Change]:
+    """Returns the `changed` events of each run, numbered, with those of one step as one change."""
+    messages: dict[tuple[int, int | None], list[str]] = {}
+    for run, rows in enumerate(events):
+        for row in rows:
+            if row["event"] == "changed":
+                messages.setdefault((run, row.get("step")), []).append(row["message"])
+    return [
+        charts.Change(run, f"change {number}", step, messages[run, step])
+        for number, (run, step) in enumerate(messages, 1)
+    ]
+
+
+def _settings(folder: RunFolder) -> dict[str, Any]:
+    """Returns the text of a run's config, the reward that its pass@k is of, and whether it evaluates training rows."""
+    text = folder.config_file.read_text(encoding="utf-8") if folder.config_file.exists() else ""
+    try:
+        config = yaml.safe_load(text) or {}
+    except yaml.YAMLError as error:
+        raise InputError(f"{folder.config_file} is not YAML: {error}") from None
+    identity = (folder.record() or {}).get("identity", {})
+    return {
+        "config": text,
+        # Before there was such a key, pass@k was of the weighted sum.
+        "pass_of": config["eval"].get("pass_of", "the total reward") if "eval" in config else None,
+        "eval_is_trained": _eval_is_trained(identity, config.get("data", {})),
+    }
+
+
+def _eval_is_trained(identity: Mapping[str, Any], data: Mapping[str, Any]) -> bool:
+    """For an older run, which did not record it, this follows from its fingerprints and the `data` of its config."""
+    if "eval_is_trained" in identity:
+        return identity["eval_is_trained"]
+    # A world model names one manifest for both, and its splits may not overlap.
+    if not data.get("eval") or identity.get("model.kind") == "world":
+        return False
+    if identity.get("data.train") == identity.get("data.eval"):
+        return True
+    # A large training set has another kind of fingerprint. In a single file, splits choose nothing.
+    is_file = Path(data["eval"]).suffix.lower() in DATA_SUFFIXES
+    same_split = data.get("eval_split") == (data.get("train_split") or "train")
+    return data.get("train") == data["eval"] and (is_file or same_split)
 
 
 def _phases(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:

@@ -14,7 +14,9 @@ def search_rows(batch: Batch, step: int) -> Iterator[dict[str, Any]]:
 
 def sample_rows(batch: Batch, step: int, advantages: Advantages) -> Iterator[dict[str, Any]]:
     for (slot, member), advantage in sorted(advantages.items()):
-        yield _sample(step, batch.groups[slot], member) | {"advantage": advantage, "version": batch.version}
+        group = batch.groups[slot]
+        reward = group.trained[member] if group.scores else None  # the one that the advantage is of
+        yield _sample(step, group, member) | {"reward": reward, "advantage": advantage, "version": batch.version}
 
 
 def eval_sample_rows(groups: Sequence[ScoredGroup], step: int) -> Iterator[dict[str, Any]]:

@@ -1,20 +1,48 @@
-"""Several rewards as one."""
+"""Several rewards as one, and the one that pass@k is of."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import mean
 
+from rlsys.config import Config
 from rlsys.config.schema import RewardConfig
+from rlsys.errors import InputError
 
 
-def total_rewards(configs: Sequence[RewardConfig], scores: Sequence[Sequence[float | None]]) -> list[float | None]:
-    """The weighted sum for each trajectory, from [rewards][trajectories]. None where no reward with a weight scored."""
-    counted = [config.weight != 0 for config in configs]
-    totals = []
-    for column in zip(*scores, strict=True):
-        parts = [
-            config.weight * score
-            for config, score, counts in zip(configs, column, counted, strict=True)
-            if score is not None and (counts or not any(counted))
-        ]
-        totals.append(math.fsum(parts) if parts else None)
-    return totals
+def total_rewards(
+    configs: Sequence[RewardConfig], scores: Sequence[Sequence[float | None]], left_out: Sequence[bool] = ()
+) -> list[float | None]:
+    """Returns the weighted sum for each trajectory of one group, from `scores` as [rewards][trajectories].
+
+    A missing score counts as the group's mean of that reward, so it neither helps nor harms. A trajectory that no
+    reward with a weight scored gets None. So does one that is `left_out`, whose scores are in no mean.
+    """
+    if any(left_out):
+        scores = [[None if out else score for score, out in zip(row, left_out, strict=True)] for row in scores]
+    rewards = [(config.weight, row) for config, row in zip(configs, scores, strict=True)]
+    # Where no reward has a weight, whatever was scored totals 0.
+    rewards = [(weight, row) for weight, row in rewards if weight] or rewards
+    terms = [[weight * score for score in _filled(row)] for weight, row in rewards]
+    scored = [any(score is not None for score in column) for column in zip(*(row for _, row in rewards), strict=True)]
+    return [math.fsum(term[member] for term in terms) if is_scored else None for member, is_scored in enumerate(scored)]
+
+
+def _filled(scores: Sequence[float | None]) -> list[float]:
+    """Returns the scores with their mean for each None. A reward that scored nothing in the group adds nothing."""
+    given = [score for score in scores if score is not None]
+    if len(given) == len(scores):
+        return given
+    fill = mean(given) if given else 0.0  # exact, unlike fmean, so that equal scores still tie
+    return [fill if score is None else score for score in scores]
+
+
+def with_pass_of(config: Config) -> Config:
+    """Returns the config with `eval.pass_of` filled in, if pass@k is asked for. Raises InputError for a wrong name."""
+    names = [str(reward.name) for reward in config.rewards]
+    if (name := config.eval.pass_of) is not None and name not in names:
+        raise InputError(f"eval.pass_of: no reward is named {name!r}; there are {', '.join(names) or 'none'}")
+    if name is not None or not config.eval.pass_at or not names:
+        return config
+    first = next((reward.name for reward in config.rewards if reward.weight), names[0])
+    return replace(config, eval=replace(config.eval, pass_of=first))

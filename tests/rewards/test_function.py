@@ -127,7 +127,7 @@ def test_an_async_function_keeps_its_event_loop(reward):
 
 def test_the_total_is_unscored_only_where_no_reward_that_counts_scored():
     configs = [RewardConfig("a", 2.0), RewardConfig("b", 0.5), RewardConfig("logged", 0.0)]
-    assert total_rewards(configs, [[1, None, None], [1, 4, None], [9, 9, 9]]) == [2.5, 2.0, None]
+    assert total_rewards(configs, [[1, None, None], [1, 4, None], [9, 9, 9]]) == [2.5, 4.0, None]
 
 
 def test_check_tries_an_async_reward_in_a_notebook_and_names_one_that_hangs(configure, tmp_path, capsys):
