@@ -17,11 +17,12 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
     reference = algorithm.reference
     passes = config.run.steps * config.data.prompts_per_step / len(plan.train)
     schedule = "offline" if sync.offline else f"interval {sync.interval}, offset {sync.offset}"
+    evaluated = "of those rows to evaluate" if plan.identity.get("eval_is_trained") else "held out"
     return {
         "model": f"{config.model.path}: {config.model.kind}, {plan.parameters / 1e6:,.1f}M parameters, "
         f"precision {config.model.precision}",
         **({"LoRA": f"rank {config.lora.rank}, {plan.published:,} parameters"} if config.lora.rank else {}),
-        "data": f"{len(plan.train):,} prompts to train, {len(plan.held_out):,} held out, "
+        "data": f"{len(plan.train):,} prompts to train, {len(plan.held_out):,} {evaluated}, "
         f"of up to {plan.longest:,} tokens",
         **plan.notes,
         "rewards": " + ".join(f"{reward.weight:g} x {reward.name}" for reward in config.rewards) or "none",

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
@@ -14,7 +15,9 @@ from rlsys import InputError
 from rlsys.cluster import monitor
 from rlsys.cluster.scoring import Generated, Scorer
 from rlsys.outcomes import Batch, Completion
+from rlsys.plan import make_plan
 from rlsys.reporting.metrics import batch_metrics, control_metrics, eval_metrics
+from rlsys.reporting.overview import describe
 from rlsys.reporting.recorder import Recorder
 from rlsys.reporting.rows import eval_sample_rows, sample_rows
 from rlsys.reporting.terminal import Terminal
@@ -140,3 +143,10 @@ def test_the_terminal_does_not_call_training_rows_held_out(capsys):
     terminal.results([row], [], [])
     said = capsys.readouterr().out
     assert said.count("evaluated on the training rows") == 2 and "held out" not in said
+
+
+@pytest.mark.parametrize(("trained", "words"), [(True, "of those rows to evaluate"), (False, "held out")])
+def test_the_plan_does_not_call_training_rows_held_out(configure, trained, words):
+    plan = make_plan(configure())
+    plan = replace(plan, held_out=[plan.train[0]], identity=plan.identity | {"eval_is_trained": trained})
+    assert f"to train, 1 {words}, " in describe(plan, {}, None)["data"]
