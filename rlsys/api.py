@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from rlsys.cluster.embedded import embedded_ray, is_embedded
 from rlsys.config import Config
 from rlsys.config.loading import load_config, load_saved, reload_config
-from rlsys.config.secrets import find_secrets, hiding_secrets
+from rlsys.config.secrets import hiding_secrets, texts_to_hide
 from rlsys.errors import InputError
 from rlsys.extras import importing
+from rlsys.model_files import model_fingerprints
 from rlsys.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -78,7 +79,9 @@ def export(
     if Path(destination).exists():
         raise InputError(f"{destination} exists; export to a new folder")
     checkpoint = folder.checkpoints.open(step)
-    export_model(load_saved(folder.config_file), checkpoint.path, Path(destination), merge=merge)
+    config = load_saved(folder.config_file)
+    folder.require_starting_model(config, model_fingerprints(config.model.folder(), "model.path"))
+    export_model(config, checkpoint.path, Path(destination), merge=merge)
     Terminal().say(f"Step {checkpoint.step} is in {destination}")
 
 
@@ -86,7 +89,7 @@ def export(
 def _planned(source: ConfigSource, *, workers: bool) -> Iterator["Plan"]:
     config = reload_config(source) if isinstance(source, Config) else load_config(source)
     early = workers and is_embedded(config.cluster.address)  # it starts on other cores, while this one imports
-    with hiding_secrets(find_secrets(config)), embedded_ray() if early else nullcontext():
+    with hiding_secrets(texts_to_hide(config)), embedded_ray() if early else nullcontext():
         with importing():
             import_module("rlsys.running")
         from rlsys.plan import make_plan

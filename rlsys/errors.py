@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rlsys.redaction import redact
+
 
 class InputError(ValueError):
     """Bad config or data. The message names the key, or the file and row. Exit status 2."""
@@ -24,12 +26,13 @@ def blaming(key: str) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Control characters, such as those of terminal escapes, written out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    """Returns a text to show: without known secrets, and with control characters such as escapes written out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in redact(text))
 
 
 def one_line(text: str, most: int = 300) -> str:
     """Returns a user's or a model's text for a message: printable, and cut between words after `most` characters."""
+    text = redact(text)  # before a cut can leave half of a secret
     if len(text) > most:
         text = f"{text[:most].rpartition(' ')[0] or text[:most]} … ({len(text):,} characters)"
     return printable(text)

@@ -1,12 +1,14 @@
 """Reading users' text files, and writing so that a kill at any moment leaves the old state or the new."""
 
+import hashlib
 import io
 import json
 import os
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -62,21 +64,55 @@ def partial_name(path: Path) -> Path:
 
 
 @contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, and removes what is left of it afterwards. `place_folder` makes it `path`."""
+    # Within a folder that exists, which may be a link to another disk.
+    staged = partial_name(path / "files" if path.is_dir() else path)
+    staged.mkdir(parents=True)
+    try:
+        yield staged
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def place_folder(staged: Path, path: Path, last: str = "") -> None:
+    """Puts a staged folder on disk, and makes it `path`.
+
+    Where that exists, each file takes the place of its namesake in one step, the one named `last` after all others.
+    Nothing else there is touched.
+    """
+    files = sorted((file for file in staged.rglob("*") if file.is_file()), key=lambda file: file.name == last)
+    for file in files:
+        follow_umask(file)
+    for entry in [*staged.rglob("*"), staged]:
+        sync(entry)
+    if not path.exists():
+        staged.rename(path)
+        sync(path.parent)
+        return
+    for file in files:
+        target = path / file.relative_to(staged)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(target)
+        sync(target.parent)
+
+
+@contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yields a folder to fill, which becomes `path` once it is whole and on disk."""
-    partial = partial_name(path)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for file in [*partial.rglob("*"), partial]:
-            sync(file)
-    except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
-    if path.exists():
-        remove_folder(path)
-    partial.rename(path)
-    sync(path.parent)
+    with staged_folder(path) as staged:
+        yield staged
+        place_folder(staged, path)
+
+
+def follow_umask(file: Path) -> None:
+    """Gives a file the mode that new files get in its folder. safetensors writes for the owner alone."""
+    probe = partial_name(file)
+    probe.touch()
+    mode = probe.stat().st_mode
+    probe.unlink()
+    if file.stat().st_mode != mode:
+        file.chmod(mode)
 
 
 @contextmanager
@@ -108,6 +144,12 @@ def digest(file: Path) -> dict[str, int]:
         while block := stream.read(1 << 22):
             checksum = zlib.crc32(block, checksum)
         return {"bytes": stream.tell(), "crc32": checksum}
+
+
+def files_fingerprint(files: Sequence[Path]) -> str:
+    """Returns a digest of every byte of these files, which are read side by side."""
+    with ThreadPoolExecutor(8) as threads:
+        return hashlib.sha256(json.dumps(list(threads.map(digest, files))).encode()).hexdigest()
 
 
 def sync(path: Path) -> None:

@@ -88,10 +88,11 @@ def _spellings(path: Path) -> Iterator[Path]:
 def _entries(folder: Path) -> list[Path]:
     """What lies directly in `folder`, sorted, without litter."""
     try:
-        return sorted(entry for entry in folder.iterdir() if not _is_litter(entry.name))
+        return sorted(entry for entry in folder.iterdir() if not is_litter(entry.name))
     except OSError as error:
         raise ValueError(f"cannot read the folder {folder}: {error.strerror}") from None
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
+    """Whether a file or folder of this name is hidden, or one that an operating system or a tool leaves behind."""
     return any(fnmatchcase(name.lower(), pattern) for pattern in _LITTER)

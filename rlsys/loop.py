@@ -14,6 +14,7 @@ from rlsys.outcomes import Batch
 from rlsys.plan import Plan
 from rlsys.reporting.metrics import batch_metrics, eval_metrics
 from rlsys.reporting.recorder import Recorder
+from rlsys.runs.best import best_metric, is_new_best
 from rlsys.runs.checkpoints import Checkpoint
 from rlsys.runs.folder import RunFolder
 from rlsys.timing import Stopwatch
@@ -50,12 +51,13 @@ class Loop:
                 self._log(step, batch_metrics(batch, step) | learned | held_out, batch.seconds | watch.seconds)
                 if (stopping := should_stop()) or self._run.due(step, self._run.checkpoint_every):
                     await self._save(step)
+                self._recorder.track()  # after saving, which no tracker may hold up
                 if stopping:
                     break
         finally:
             await cancel(*self._in_flight.values())
         if step == self._run.steps:
-            await self._learners.export(self._folder.checkpoints.open(step), self._folder.model)
+            await self._learners.export(self._folder.checkpoints.open(step).path, self._folder.model)
             self._folder.mark_exported(step)
         return step
 
@@ -67,6 +69,7 @@ class Loop:
         if not resumed and self._plan.held_out:
             watch = Stopwatch()
             self._log(0, await self._evaluate(0, watch), watch.seconds)
+            self._recorder.track()
         return step
 
     async def _launch(self, step: int) -> None:
@@ -86,14 +89,27 @@ class Loop:
             given = [demonstrate(self._plan.config, p, step) for p in self._plan.held_out if p.target is not None]
             loss = {"eval/loss": await self._learners.loss(given)} if given else {}
             self._recorder.evaluation(step, groups)
-        return eval_metrics(groups, self._plan.config.eval) | loss
+            metrics = eval_metrics(groups, self._plan.config.eval) | loss
+            await self._keep_best(step, metrics)
+        return metrics
 
     async def _save(self, step: int) -> None:
         with ExitStack() as stack:
-            checkpoint = stack.enter_context(self._folder.checkpoints.writing(step, self._run.keep_checkpoints))
+            checkpoint = stack.enter_context(self._folder.saving(step, self._run.keep_checkpoints))
             await self._learners.save(checkpoint, self._schedule.needed(step))
-            checkpoint.log_sizes = self._folder.logs.flush()
             await asyncio.to_thread(stack.pop_all().close)  # it waits for the disk, while workers need feeding
+
+    async def _keep_best(self, step: int, metrics: dict[str, Any]) -> None:
+        """Exports the model of an evaluation that beats all before it."""
+        metric, best = best_metric(self._plan.config), self._folder.best_evaluation()
+        if is_new_best(self._plan.config, metrics, best):
+            assert metric is not None
+            if step:
+                await self._learners.export_current(self._folder.best)
+            self._folder.mark_best(metric, step, metrics[metric])
+        elif step and metric and best and not best["step"] and not self._folder.best.exists():
+            # The starting model is at hand anyway, so it is written only once training has failed to beat it.
+            await self._learners.export(None, self._folder.best)
 
     def _log(self, step: int, metrics: dict[str, Any], seconds: dict[str, float]) -> None:
         row = {"step": step} | metrics | {f"time/{phase}": seconds[phase] for phase in sorted(seconds)}

@@ -11,6 +11,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from rlsys.errors import InputError
+from rlsys.files import files_fingerprint
 
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
@@ -69,16 +70,20 @@ def parameter_counts(folder: Path) -> Counter[str]:
     return counts
 
 
-def model_fingerprint(folder: Path) -> str:
-    """Tells models apart by their config and the head, middle and tail of each weight file: quick at any size."""
-    digest = hashlib.sha256((folder / _CONFIG).read_bytes())
-    for file in [*_weight_files(folder), *(folder / name for name in _EXTRA_WEIGHTS if (folder / name).exists())]:
+def model_fingerprints(folder: Path, key: str) -> dict[str, str]:
+    """Returns what recognises the model of a config `key`, by its name in a run's identity.
+
+    One is of every byte of the weights. The other, of the config and three pieces of each file, is all that 0.1 stored.
+    """
+    files = [*_weight_files(folder), *(folder / name for name in _EXTRA_WEIGHTS if (folder / name).exists())]
+    sampled = hashlib.sha256((folder / _CONFIG).read_bytes())
+    for file in files:
         size = file.stat().st_size
         with file.open("rb") as stream:
             for offset in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
                 stream.seek(offset)
-                digest.update(stream.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+                sampled.update(stream.read(_SAMPLE_BYTES))
+    return {key: sampled.hexdigest(), f"{key} (all weights)": files_fingerprint(files)}
 
 
 def _cached(name: str, key: str, revision: str | None) -> Path | None:

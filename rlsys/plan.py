@@ -14,17 +14,19 @@ from rlsys.data.dataset import Dataset
 from rlsys.data.prompts import load_texts
 from rlsys.data.scenes import load_scenes
 from rlsys.learner.algorithm import Algorithm
-from rlsys.model_files import hub_commit, locate_model, model_fingerprint, parameter_counts
+from rlsys.model_files import hub_commit, locate_model, model_fingerprints, parameter_counts
 from rlsys.policies.loading import empty_policy
 from rlsys.policies.model_config import model_kind
 from rlsys.rewards.answer_checks import check_answers
 from rlsys.rewards.function import Reward, load_rewards
 from rlsys.rewards.measures import check_measures
+from rlsys.rewards.totals import with_pass_of
 from rlsys.rewards.trial import made_up
 from rlsys.rollout.dialogues import check_environment
+from rlsys.runs.best import best_metric
 from rlsys.runs.folder import RunFolder
-from rlsys.runs.identity import differences, run_identity
-from rlsys.runs.migration import READER_VERSION
+from rlsys.runs.identity import differences, mendable_inputs, mended, run_identity
+from rlsys.runs.migration import READER_VERSION, with_stored_defaults
 from rlsys.trajectory import Prompt
 from rlsys.vision.lpips import load_lpips
 
@@ -43,6 +45,11 @@ class Plan:
     async_rewards: tuple[int, ...] = ()  # by index
 
     @property
+    def eval_is_trained(self) -> bool:
+        """Whether `data.eval` names the training rows, so that nothing is held out."""
+        return self.identity["eval_is_trained"]
+
+    @property
     def roles(self) -> tuple[str, ...]:
         """The roles that training starts."""
         algorithm = self.config.algorithm
@@ -57,6 +64,9 @@ def make_plan(config: Config) -> Plan:
     run_folder = RunFolder(config.run.dir)
     stored = (run_folder.record() or {}).get("identity", {})
     config = _with_commits(config, stored.get("revisions", {}))
+    binding = run_folder.binding_identity(config)
+    config = with_pass_of(with_stored_defaults(config, binding))
+    best_metric(config)  # which checks it
     folder = config.model.folder()
     check_kind(config := replace(config, model=replace(config.model, kind=model_kind(config, folder))))
     rewards = load_rewards(config)
@@ -70,13 +80,17 @@ def make_plan(config: Config) -> Plan:
         load_scenes(config, folder) if config.is_world else load_texts(config, folder, datetime.fromisoformat(started))
     )
     models = {key: locate_model(path, key, config.model.revisions) for key, path in _models(config).items()}
-    fingerprints = {**data.fingerprints, **{key: model_fingerprint(files) for key, files in models.items()}}
-    identity = run_identity(data.config, fingerprints)
+    fingerprints = dict(data.fingerprints)
+    for key, files in models.items():
+        fingerprints |= model_fingerprints(files, key)
+    identity = run_identity(data.config, fingerprints) | mendable_inputs(config, started)
     identity |= {"started": started, "revisions": config.model.revisions, "reader": READER_VERSION}
-    binding = run_folder.binding_identity(config)
+    identity |= {"rows": data.rows, "eval_is_trained": data.eval_is_trained}
     notes = {**data.notes, **_check_scoring(config, rewards, data, binding, identity)}
     if binding and differences(stored, identity) and not differences(binding, identity):
         notes["resume"] = "this release reads the run's unchanged files otherwise than the one that began it"
+    if changed := mended(binding, identity):
+        notes["since the last start"] = "; ".join(changed)
     published = parameters
     if config.lora.rank:
         published = sum(parameter.numel() for parameter in empty_policy(config).trained_parameters().values())
@@ -115,7 +129,7 @@ def _check_scoring(
         check_environment(config, prompts[0])
         for reward in rewards:
             reward.check(made_up(config, prompts[0], data.background), f"{key}: {getattr(config.data, split)}")
-        # A run goes on with the rows that it began with, since mending one would make it another run.
+        # A run that an earlier release began may have rows that are refused today.
         is_resumed = bool(binding) and binding.get(key, identity[key]) == identity[key]
         if not is_resumed and (note := check_answers(config, prompts, key)):
             notes[f"answers of {key}"] = note

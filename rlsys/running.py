@@ -32,7 +32,7 @@ from rlsys.signals import Stopped, StopRequest
 
 
 def check(plan: Plan) -> None:
-    _show(plan, RunFolder(plan.config.run.dir), terminal := Terminal())
+    _show(plan, RunFolder(plan.config.run.dir), terminal := _terminal(plan))
     if not plan.config.is_world:
         terminal.facts(first_prompt(plan))
     scored = plan.held_out if plan.config.algorithm.supervised else plan.train
@@ -43,10 +43,10 @@ def check(plan: Plan) -> None:
 
 def train(plan: Plan) -> list[dict[str, Any]]:
     """Returns the rows of metrics.jsonl."""
-    terminal = Terminal()
+    terminal = _terminal(plan)
     run, folder, stop = plan.config.run, RunFolder(plan.config.run.dir), StopRequest()
     _show(plan, folder, terminal)
-    tell = Events(plan.config, terminal, folder.logs)
+    tell = Events(terminal, folder.logs)
 
     async def attempt(workers: Workers, recorder: Recorder) -> int:
         resumed, stop.training = await asyncio.to_thread(folder.rewind, tell), True
@@ -56,13 +56,15 @@ def train(plan: Plan) -> list[dict[str, Any]]:
         finally:
             folder.checkpoints.distrust()  # after a setback, the last one may be days old
 
-    with folder.open(plan.config, plan.identity):
+    with folder.open(plan.config, plan.identity) as changes:
         resumed = folder.rewind(tell)
+        for change in changes:
+            tell("changed", change, resumed.step if resumed else 0)
         if folder.is_exported(run.steps) and resumed and resumed.step == run.steps:
             terminal.say("This run is finished. Raise run.steps to go on, or choose another run.dir.")
         else:
             with (
-                trackers(plan.config, plan.identity["started"]) as tracks,
+                trackers(plan.config, plan.identity["started"], tell) as tracks,
                 Recorder(plan.config, folder, terminal, tracks) as recorder,
                 _workers(plan, plan.roles, tell) as workers,
                 stop.listening(),
@@ -72,7 +74,9 @@ def train(plan: Plan) -> list[dict[str, Any]]:
                 raise Stopped(stop.number, f"Saved step {step}. The same command resumes.")
         metrics = folder.logs.read(METRICS)
         if evaluated := [row for row in metrics if "eval/reward" in row]:
-            terminal.results([evaluated[0], evaluated[-1]], folder.logs.read(EVAL_SAMPLES), plan.held_out)
+            terminal.results([evaluated[0], evaluated[-1]], folder.logs.rows(EVAL_SAMPLES), plan.held_out)
+    if (best := folder.best_evaluation()) and folder.best.exists():
+        terminal.say(f"The best {best['metric']}, {best['value']:.3g} at step {best['step']}, is that of {folder.best}")
     terminal.say(f"The trained model is in {folder.model}, and the report in {folder.report}")
     return metrics
 
@@ -80,8 +84,8 @@ def train(plan: Plan) -> list[dict[str, Any]]:
 def evaluate(plan: Plan, wanted: int | None) -> dict[str, Any]:
     if not plan.held_out:
         raise InputError("data.eval: is required, to have something to evaluate")
-    folder, terminal = RunFolder(plan.config.run.dir), Terminal()
-    checkpoint = folder.trained_from(plan.identity, wanted)
+    folder, terminal = RunFolder(plan.config.run.dir), _terminal(plan)
+    checkpoint = folder.trained_from(plan.config, plan.identity, wanted)
     weights = checkpoint.path if checkpoint else None
     step = checkpoint.step if checkpoint else 0
     terminal.say(f"Evaluating {weights or plan.config.model.path}")
@@ -92,13 +96,17 @@ def evaluate(plan: Plan, wanted: int | None) -> dict[str, Any]:
         return groups, await evaluator.controls(groups, step) if controlled else {}
 
     roles = [role for role in plan.roles if role not in ("learner", "reference")]
-    with _workers(plan, roles, Events(plan.config, terminal), weights) as workers:
+    with _workers(plan, roles, Events(terminal), weights) as workers:
         groups, controls = run_to_end(workers.run(attempt))
     row = {"step": step} | eval_metrics(groups, plan.config.eval) | control_metrics(controls)
     terminal.results([row], list(eval_sample_rows(groups, step)), plan.held_out)
     if write_pictures(pictures := folder.pictures(step, plan.identity), groups):
         terminal.say(f"Pictures are in {pictures}")
     return row
+
+
+def _terminal(plan: Plan) -> Terminal:
+    return Terminal(held_out=not plan.eval_is_trained, pass_of=plan.config.eval.pass_of)
 
 
 def _show(plan: Plan, folder: RunFolder, terminal: Terminal) -> None:
@@ -113,6 +121,7 @@ def _show(plan: Plan, folder: RunFolder, terminal: Terminal) -> None:
             "deletes; name a folder on storage that all nodes share"
         )
     resumed = folder.resume_point(config, plan.identity)
+    folder.require_idle()
     actors = {f"{role} actors": text for role, text in resources.items()}
     terminal.facts(describe(plan, actors, resumed.step if resumed else None))
 

@@ -13,6 +13,7 @@ from rlsys.config import Config
 from rlsys.errors import InputError, blaming, one_line
 from rlsys.functions import load_function
 from rlsys.policies.tokenizer import Tokenizer
+from rlsys.redaction import redact
 from rlsys.trajectory import Messages, Response, message_text
 from rlsys.waiting import awaited
 
@@ -85,7 +86,7 @@ class Toolbox:
             result = awaited(self._functions[name](**json.loads(json.dumps(arguments))))  # a copy, as rewards see them
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except (Exception, SystemExit) as error:
-            return f"Error: {type(error).__name__}: {str(error)[:_MOST_ERROR_CHARACTERS]}"
+            return f"Error: {type(error).__name__}: {redact(str(error))[:_MOST_ERROR_CHARACTERS]}"
 
 
 def template_arguments(row: Mapping[str, Any], offered: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -15,11 +15,12 @@ import numpy as np
 import ray
 
 from rlsys.config import Config
-from rlsys.config.secrets import hiding_secrets
+from rlsys.config.secrets import credentials_in_environment, hiding_secrets
 from rlsys.errors import InputError
 from rlsys.extras import importing
 from rlsys.functions import search_also
 from rlsys.outcomes import completions_of
+from rlsys.redaction import set_secrets
 from rlsys.trajectory import Group, Pixels, Prompt, Request
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Surroundings:
     search_path: list[str]  # so that a `module:function` which the driver could import is found here too
     environment: dict[str, str]
     marker: Path | None
-    secrets: dict[str, str]  # to be kept out of errors, which Ray shows in the dashboard
+    secrets: set[str]  # to be kept out of observations, and of errors, which Ray shows in the dashboard
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class _Actor:
             )
         search_also(*surroundings.search_path)
         os.environ.update(surroundings.environment)
-        self._secrets = surroundings.secrets
+        set_secrets(surroundings.secrets | credentials_in_environment())
         return Site(ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))
 
     def use_threads(self, threads: int) -> None:
@@ -115,7 +116,8 @@ class RolloutActor(_Actor):
             from rlsys.rollout.engines import Card
             from rlsys.rollout.worker import RolloutWorker
 
-        worker = self._worker = RolloutWorker(config, Card(share, in_turns))
+        with hiding_secrets():
+            worker = self._worker = RolloutWorker(config, Card(share, in_turns))
         if checkpoint is not None:
             worker.load(0, policy_buckets(checkpoint))
         self._loaded: str | None = None
@@ -129,7 +131,7 @@ class RolloutActor(_Actor):
             self._loaded = None
             worker.load(weights.version, ray.get(list(weights.buckets)))  # at once, from all the nodes that hold some
             self._loaded = weights.buckets[0].hex()
-        with hiding_secrets(self._secrets):
+        with hiding_secrets():
             groups = worker.generate(requests, evaluation=evaluation)
         objects = (part for group in groups for part in (replace(group, pixels=None), group.pixels))
         return [(completions_of(group), group.diagnostics) for group in groups], *objects
@@ -155,7 +157,8 @@ class RewardActor(_Actor):
     def start(self, config: Config, background: np.ndarray | None, role: str) -> Started:
         from rlsys.rewards.worker import RewardWorker
 
-        self._worker = RewardWorker(config, background, role)
+        with hiding_secrets():
+            self._worker = RewardWorker(config, background, role)
         return _started()
 
     def score(self, index: int, given: Sequence[tuple[Prompt, Any, Any, int]], state: Any, at_once: bool) -> list[Any]:
@@ -164,7 +167,7 @@ class RewardActor(_Actor):
         seeds = [seed for *_, seed in given]
         # Each with its own seed, so that no reward depends on how the groups were sent.
         parts = [(groups, seeds[0])] if at_once else [([own], seed) for own, seed in zip(groups, seeds, strict=True)]
-        with hiding_secrets(self._secrets):
+        with hiding_secrets():
             return [scores for part, seed in parts for scores in self._awake().score(index, part, seed, state)]
 
     def measure(self, prompt: Prompt, pixels: Pixels) -> dict[str, float]:
@@ -191,7 +194,8 @@ class LearnerActor(_Actor):
     def train(
         self, share: "Share", groups: Mapping[int, ray.ObjectRef], references: Mapping[int, ray.ObjectRef] | None
     ) -> Any:
-        return self._awake().train(share, _fetch(groups), None if references is None else _fetch(references))
+        with hiding_secrets():
+            return self._awake().train(share, _fetch(groups), None if references is None else _fetch(references))
 
     def loss(self, share: "Share", groups: Mapping[int, ray.ObjectRef]) -> float:
         return self._awake().loss(share, _fetch(groups))
@@ -213,7 +217,7 @@ class LearnerActor(_Actor):
         yield from map(read_bucket, files)
         yield None
 
-    def export(self, checkpoint: Path, destination: Path | None) -> None:
+    def export(self, checkpoint: Path | None, destination: Path | None) -> None:
         from rlsys.learner.storage import export_model
 
         if destination:

@@ -43,7 +43,7 @@ class Launcher:
     turns: Turns
     timeout: float
     marker: Path | None  # a new file in the run folder, which each worker must see
-    secrets: dict[str, str]
+    secrets: set[str]
 
     def create(
         self, role: str, index: int, placement: Placement, strategy: Any = None, hosts: Sequence[Site] = ()

@@ -7,6 +7,7 @@ from typing import Any
 from rlsys.cluster.actors import Published
 from rlsys.cluster.ranks import Ranks
 from rlsys.config import Config
+from rlsys.files import staged_folder
 from rlsys.learner.algorithm import Algorithm
 from rlsys.learner.shares import Share, owned, share_all, share_batch
 from rlsys.learner.storage import version_files
@@ -73,8 +74,15 @@ class Learners:
             files = version_files(checkpoint.path, version)
             await self._collect(version, "stored_weights", len(files), lambda own, f=files: ([f[at] for at in own],))
 
-    async def export(self, checkpoint: Checkpoint, destination: Path) -> None:
-        await self._ranks.run(lambda rank, actor: actor.export.remote(checkpoint.path, None if rank else destination))
+    async def export(self, checkpoint: Path | None, destination: Path) -> None:
+        """Writes a checkpoint's weights, or else the starting model, as a model folder."""
+        await self._ranks.run(lambda rank, actor: actor.export.remote(checkpoint, None if rank else destination))
+
+    async def export_current(self, destination: Path) -> None:
+        """Writes the current weights as a model folder, by way of their float32 masters on disk."""
+        with staged_folder(destination.with_name("weights")) as folder:
+            await self._ranks.on_all("save", folder, [])
+            await self.export(folder, destination)
 
     async def _on_shares(self, method: str, shares: Sequence[Share], *by_slot: Sequence[Any] | None) -> list[Any]:
         def call(rank: int, actor: Any) -> Any:

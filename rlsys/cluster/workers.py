@@ -15,7 +15,7 @@ from rlsys.cluster.placement import Placement, rescale
 from rlsys.cluster.pool import Limit, Pool
 from rlsys.cluster.ranks import Ranks, reservation
 from rlsys.cluster.turns import Turns
-from rlsys.config.secrets import find_secrets
+from rlsys.config.secrets import texts_to_hide
 from rlsys.files import partial_name
 from rlsys.plan import Plan
 from rlsys.runs.requests import Requests
@@ -41,7 +41,7 @@ class Workers:
         self._ranks: Ranks | None = None
         self._guests = [role for role, placement in placements.items() if placement.guest]
         self._marker = partial_name(Path(config.run.dir) / "shared") if "learner" in placements else None
-        timeout, secrets = config.cluster.start_timeout, find_secrets(config)
+        timeout, secrets = config.cluster.start_timeout, texts_to_hide(config)
         self._launcher = Launcher(connection, self.monitor, self._turns(), timeout, self._marker, secrets)
         rollout = placements.get("rollout")
         self._arguments: dict[str, Any] = {

@@ -1,10 +1,9 @@
 """From a YAML file and `key=value` overrides to a checked Config, and back to YAML."""
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,19 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from rlsys.config.algorithm import preset_for
+from rlsys.config.algorithm import complete_algorithm, preset_for
 from rlsys.config.checks import complete_and_check
-from rlsys.config.options import leaves
+from rlsys.config.origin import origin_of
 from rlsys.config.paths import DATA_SUFFIXES, Kind, map_paths
 from rlsys.config.schema import Config, RewardConfig
-from rlsys.config.secrets import find_secrets, without_secrets
+from rlsys.config.secrets import (
+    ENVIRONMENT_VARIABLE,
+    credentials_in_environment,
+    credentials_in_urls,
+    escaped,
+    hiding_secrets,
+    with_secrets_as,
+)
 from rlsys.config.yaml_values import parse_document, parse_override, type_of
 from rlsys.errors import InputError
 from rlsys.examples import recipes
@@ -42,48 +48,94 @@ def load_for_cluster(source: str, overrides: Sequence[str]) -> Config:
 
 
 def load_saved(file: Path) -> Config:
-    """A run folder's config, for work that needs none of its secrets."""
-    plain: Any = OmegaConf.to_container(_read(file))
-    return _load(json.loads(re.sub(r"(?<!\\)\$\{oc\.env:\w+\}", "secret", json.dumps(plain))), ())
+    """Returns a run folder's config, for work that needs none of its secrets: those that are not set stay out."""
+
+    def without_unset(value: Any, place: str) -> Any:
+        if isinstance(value, dict):
+            return {key: without_unset(item, f"{place}.{key}") for key, item in value.items()}
+        if isinstance(value, list):
+            return [without_unset(item, f"{place}.{index}") for index, item in enumerate(value)]
+        if isinstance(value, str) and any(name not in os.environ for name in ENVIRONMENT_VARIABLE.findall(value)):
+            return {} if type_of(place, Config) == dict[str, Any] else "secret"
+        return value
+
+    config = _load(without_unset(OmegaConf.to_container(_read(file)), ""), ())
+    _follow_run_folder(config, config.run.dir, file.absolute().parent, set())
+    return config
+
+
+def default_config(preset: str) -> Config:
+    """Returns the defaults of every key under a preset. It names no model, data or reward, and is not checked."""
+    config = _typed(OmegaConf.create({"model": {"path": ""}, "data": {"train": ""}, "algorithm": {"name": preset}}))
+    complete_algorithm(config.algorithm)
+    return config
 
 
 def _load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str], remote: bool = False) -> Config:
     if isinstance(overrides, str):
         raise TypeError(f"overrides must be a list of key=value strings, as in [{overrides!r}]")
+    file = None if isinstance(source, Mapping) else _find(Path(source))
     try:
-        if isinstance(source, Mapping):
-            folder, given = Path.cwd(), OmegaConf.create(dict(source))
-        else:
-            file = _find(Path(source))
-            folder, given = file.parent, _read(file)
-        resolved = _resolved_preset(given)
-        overridden = {key for override in overrides for key in _apply(given, override)}
-        config = _typed(given)
+        given = _read(file) if file else OmegaConf.create(dict(source))  # type: ignore[arg-type]
+        written = " ".join([str(OmegaConf.to_container(given)), *overrides])
+        from_environment = {os.environ.get(name, "") for name in ENVIRONMENT_VARIABLE.findall(written)}
     except OmegaConfBaseException as error:
         raise _explain(error) from None
+    # Until the config is whole, its secrets can only be guessed at.
+    guessed = (
+        credentials_in_environment()
+        | credentials_in_urls(written)
+        | {text for text in from_environment if len(text) > 3}
+    )
+    with hiding_secrets(guessed):
+        try:
+            resolved = _resolved_preset(given)
+            stored_dir = OmegaConf.select(given, "run.dir") if file and _is_a_runs_own(file) else None
+            overridden = {key for override in overrides for key in _apply(given, override)}
+            config = _typed(given)
+        except OmegaConfBaseException as error:
+            raise _explain(error) from None
     _refuse_renaming(resolved, config)
     if remote and not Path(config.run.dir).is_absolute():
         raise InputError(f"run.dir: {config.run.dir} is relative; name a folder on storage that all nodes share")
-    _anchor_paths(config, folder, overridden)
+    _anchor_paths(config, file.parent if file else Path.cwd(), overridden)
+    if file and stored_dir:
+        _follow_run_folder(config, stored_dir, file.resolve().parent, overridden)
     complete_and_check(config)
     vars(config.algorithm)[_PRESET] = config.algorithm.name
-    return config
+    return replace(config, origin=origin_of(OmegaConf.to_container(given), config))  # type: ignore[arg-type]
 
 
 def reload_config(config: Config) -> Config:
     """A checked copy of a config that its owner may have changed since it was loaded."""
     _refuse_renaming(vars(config.algorithm).get(_PRESET), config)
-    return load_config(_escaped(asdict(config)))
+    settings = with_secrets_as(config, lambda secret: _all_escaped(secret.value), escaped)
+    return replace(load_config(settings), origin=config.origin)
 
 
 def to_yaml(config: Config) -> str:
     """YAML that loads back as the same config, given the environment variables that hold its secrets."""
-    secrets, plain = _escaped(find_secrets(config)), OmegaConf.create(_escaped(asdict(config)))
-    for key, spec, value in leaves(config):
-        if secrets and value and (isinstance(value, dict) or spec.name == "fn"):
-            hidden = without_secrets(_escaped(value), secrets, lambda name: f"${{oc.env:{name}}}")
-            OmegaConf.update(plain, key, hidden, merge=False)
-    return OmegaConf.to_yaml(plain)
+    return OmegaConf.to_yaml(OmegaConf.create(with_secrets_as(config, lambda secret: secret.reference, escaped)))
+
+
+def _is_a_runs_own(file: Path) -> bool:
+    return file.resolve().name == "config.yaml" and file.resolve().with_name("run.json").exists()
+
+
+def _follow_run_folder(config: Config, stored_dir: str, folder: Path, overridden: set[str]) -> None:
+    """A run may have been copied or moved. Its own config means the `folder` that it lies in, and the inputs there."""
+
+    def moved(key: str, kind: Kind, value: str) -> str:
+        stays = _is_among(key, overridden) or not Path(value).is_relative_to(stored_dir)
+        return value if stays else str(folder / Path(value).relative_to(stored_dir))
+
+    if os.path.realpath(stored_dir) != os.path.realpath(folder):
+        map_paths(config, moved)
+        config.run.dir = config.run.dir if _is_among("run.dir", overridden) else str(folder)
+
+
+def _is_among(key: str, overridden: set[str]) -> bool:
+    return any(f"{key}.".startswith(f"{given}.") for given in overridden)
 
 
 def _resolved_preset(given: DictConfig) -> str | None:
@@ -134,7 +186,7 @@ def _apply(given: DictConfig, override: str) -> list[str]:
     """Returns the keys that it set, with list indices written as in `rewards.0.fn`."""
     parts = re.fullmatch(r"((?:\\=|[^=])+)=(.*)", override, re.DOTALL)  # OmegaConf's keys may hold `\=`
     if not parts:
-        raise InputError(f"{override!r} is not an override; write key=value, as in run.steps=20")
+        raise InputError(f"{_key_in(override)} is not an override; write key=value, as in run.steps=20")
     key, text = parts.groups()
     try:
         value = parse_override(key, text, Config)
@@ -142,11 +194,17 @@ def _apply(given: DictConfig, override: str) -> list[str]:
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError, IndexError) as error:
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
         hint = f"; {_QUOTE_IT}" if isinstance(error, yaml.YAMLError) else ""
-        raise InputError(f"{key}: cannot apply {override!r}: {cause}{hint}") from None
+        raise InputError(f"{key}: cannot apply the override: {cause}{hint}") from None
     except RecursionError:
         raise InputError(f"{key}: is nested too deeply") from None
     key = re.sub(r"\[(\d+)\]", r".\1", key)
     return [f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key]
+
+
+def _key_in(override: str) -> str:
+    """Returns as much of a malformed override as is surely no secret."""
+    key = re.match(r"[a-z_]{1,12}(\.[\w\[\]]+)*(?=$|[:\s])", override)
+    return repr(key[0]) if key else "an argument without `=`"
 
 
 def _typed(given: DictConfig) -> Config:
@@ -156,8 +214,11 @@ def _typed(given: DictConfig) -> Config:
     # OmegaConf loses the index of a list item from its messages, so rewards are checked one by one first.
     for index, reward in enumerate(plain.get("rewards", [])):
         if not isinstance(reward, dict):
-            raise InputError(f"rewards[{index}]: must be a mapping such as {{fn: exact_match}}, not {reward!r}")
+            raise InputError(
+                f"rewards[{index}]: must be a mapping such as {{fn: exact_match}}, not {_described(reward)}"
+            )
         try:
+            _check_sections(reward, {"args": {}}, f"rewards[{index}].")
             OmegaConf.merge(OmegaConf.structured(RewardConfig), reward)
         except OmegaConfBaseException as error:
             raise _explain(error, f"rewards[{index}].") from None
@@ -175,7 +236,7 @@ def _check_sections(given: dict[Any, Any], schema: Any, prefix: str) -> None:
         interpolated = isinstance(value, str) and value.startswith("${")
         if isinstance(expected, dict | list) and not isinstance(value, type(expected)) and not interpolated:
             wanted = "a list" if isinstance(expected, list) else "a mapping of keys to values"
-            raise InputError(f"{prefix}{key}: must be {wanted}, not {value!r}")
+            raise InputError(f"{prefix}{key}: must be {wanted}, not {_described(value)}")
         if prefix + str(key) in ("data.train", "data.eval") and isinstance(value, list):
             raise InputError(f"{prefix}{key}: takes one path; for several files, name a folder that holds them")
         takes_texts = isinstance(value, list) and type_of(f"{prefix}{key}", Config) == list[str]
@@ -183,6 +244,15 @@ def _check_sections(given: dict[Any, Any], schema: Any, prefix: str) -> None:
             raise InputError(f"{prefix}{key}: YAML reads this as {value}; put each string in quotes")
         if isinstance(expected, dict) and isinstance(value, dict):
             _check_sections(value, expected, f"{prefix}{key}.")
+
+
+def _described(value: Any) -> str:
+    """What stands in the wrong place may hold a secret, so only a short word or a number is shown."""
+    return (
+        repr(value)
+        if re.fullmatch(r"[a-z_]{0,16}|[\d.-]{1,6}|None|True|False", str(value))
+        else f"this {type(value).__name__}"
+    )
 
 
 def _explain(error: OmegaConfBaseException, prefix: str = "") -> InputError:
@@ -197,7 +267,7 @@ def _anchor_paths(config: Config, folder: Path, overridden: set[str]) -> None:
     """Makes paths absolute: against the config file's folder, unless they came from the command line."""
 
     def anchored(key: str, kind: Kind, value: str) -> str:
-        typed = key == "run.dir" or any(f"{key}.".startswith(f"{given}.") for given in overridden)
+        typed = key == "run.dir" or _is_among(key, overridden)
         path = os.path.normpath((Path.cwd() if typed else folder) / os.path.expanduser(value))  # noqa: PTH111
         if kind == "data":
             on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not value.lower().endswith(DATA_SUFFIXES)
@@ -208,10 +278,7 @@ def _anchor_paths(config: Config, folder: Path, overridden: set[str]) -> None:
     map_paths(config, anchored)
 
 
-def _escaped(value: Any) -> Any:
-    """Keeps a literal `${` in users' text from being read as an interpolation."""
+def _all_escaped(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return {key: _all_escaped(item) for key, item in value.items()}
+    return list(map(_all_escaped, value)) if isinstance(value, list) else escaped(value)

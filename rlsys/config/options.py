@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Iterator
 from dataclasses import Field, field, fields, is_dataclass
 from typing import Any
@@ -33,6 +34,15 @@ def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], An
                 yield from leaves(item, f"{key}[{index}].")
         else:
             yield key, spec, value
+
+
+def value_at(settings: Any, key: str) -> Any:
+    """Returns what a key such as `rewards[0].args` names in plain settings, or None where they lack it."""
+    for name in re.findall(r"[^.\[\]]+", key):
+        if isinstance(settings, list):
+            settings = {str(index): item for index, item in enumerate(settings)}
+        settings = settings.get(name) if isinstance(settings, dict) else None
+    return settings
 
 
 def check_bounds(section: Any) -> None:

@@ -1,8 +1,8 @@
 """Every setting, with its default, its limits and its doc line. docs/config.md is generated from this file."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from rlsys.config.algorithm import AlgorithmConfig
 from rlsys.config.interleaved import InterleavedConfig
@@ -26,9 +26,20 @@ class RunConfig:
     checkpoint_every: int = option(
         10, "Steps between checkpoints; 0 saves only at the end or when stopped.", at_least=0, may_change=True
     )
-    keep_checkpoints: int = option(2, "How many of the newest checkpoints are kept.", at_least=1, may_change=True)
+    keep_checkpoints: int = option(
+        2,
+        "How many of the newest checkpoints are kept, beside those at which the run finished.",
+        at_least=1,
+        may_change=True,
+    )
+    keep_best: str | None = option(
+        "auto",
+        "The `eval/` metric whose best model is kept in `best/`. `auto`: `eval/reward`, or in supervised training "
+        "`eval/loss`. null keeps none.",
+        may_change=True,
+    )
     max_logged_samples: int = option(
-        256, "Most rows written to each log of samples or searches for a step.", at_least=0, may_change=True
+        256, "Most rows written to each log of training samples or searches for a step.", at_least=0, may_change=True
     )
     print_every: int = option(1, "Steps between lines on the terminal.", at_least=1, may_change=True)
     tensorboard: bool = option(False, "Write the metrics for TensorBoard, into `tensorboard/`.", may_change=True)
@@ -176,7 +187,10 @@ class EvalConfig:
     temperature: float = option(0.0, "0 takes the best. Above 0, `rollout.top_p` and `top_k` apply too.", at_least=0)
     group_size: int = option(1, "Completions for each held-out prompt.", at_least=1)
     pass_at: list[int] = option(list, "Report pass@k for each k, up to `group_size`.", may_change=True)
-    pass_reward: float = option(1.0, "A completion passes with this reward or more.", may_change=True)
+    pass_of: str | None = option(
+        None, "The name of the reward that pass@k is of. null: the first that has a weight.", may_change=True
+    )
+    pass_reward: float = option(1.0, "A completion passes with this value of that reward, or more.", may_change=True)
     beams: int | None = option(None, "At temperature 0. null: 1 for text, 4 a frame for a world model.", at_least=1)
     horizons: list[int] = option(list, "World models: predict the longest of these, and measure at each.")
     lpips: bool = option(False, "World models: measure LPIPS too.", may_change=True)
@@ -259,6 +273,23 @@ class ClusterConfig:
     learner: LearnerConfig = field(default_factory=LearnerConfig)
 
 
+@dataclass(frozen=True)
+class EnvironmentReference:
+    text: str  # as it was written, such as `Bearer ${oc.env:KEY}`
+    value: Any  # what that came to
+    variables: dict[str, str]  # those that it read, with their values
+
+
+@dataclass(frozen=True, repr=False)
+class Origin:
+    """How a config was written, which its values alone do not tell."""
+
+    references: dict[str, EnvironmentReference] = field(default_factory=dict)  # by place, as `rewards[0].args.key`
+    defaults: dict[str, Any] = field(
+        default_factory=dict
+    )  # the keys of `algorithm` that it left out, with their values
+
+
 @dataclass
 class Config:
     """A whole job. Make one with `rlsys.load_config`."""
@@ -277,6 +308,14 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     sync: SyncConfig = field(default_factory=SyncConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    if TYPE_CHECKING:
+        origin: Origin = Origin()
+    else:
+        # No field, so that it is no setting to OmegaConf or `asdict`; `dataclasses.replace` still carries it over.
+        origin: InitVar[Origin] = Origin()
+
+        def __post_init__(self, origin: Origin) -> None:
+            self.origin = origin
 
     @property
     def is_world(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ class Dataset:
     fingerprints: Mapping[str, str]  # by what a user would call them
     background: np.ndarray | None = None  # float32 [height, width, 3]
     notes: Mapping[str, str] = field(default_factory=dict)  # for the printed plan
+    rows: Mapping[str, Any] = field(default_factory=dict)  # by config key, the digests that recognise mended rows
+    eval_is_trained: bool = False  # `data.train` and `data.eval` name the same rows
 
 
 def demonstration(prompt: Prompt, config: Config, version: int) -> Group:

@@ -15,7 +15,7 @@ from rlsys.arrays import canonical
 from rlsys.config.world import WorldConfig
 from rlsys.episodes import Case, Episode, read_episode, verified_bytes
 from rlsys.errors import InputError
-from rlsys.files import partial_name
+from rlsys.files import follow_umask, partial_name
 from rlsys.formats import CACHE_FORMAT
 from rlsys.vision.video_codec import Codec
 
@@ -136,6 +136,7 @@ class Encoder:
                 partial,
                 {"instructions": json.dumps(instructions)},
             )
+            follow_umask(partial)
             partial.replace(file)
         except (OSError, SafetensorError) as error:
             raise InputError(f"world.cache: cannot write to {file.parent}: {error}") from None

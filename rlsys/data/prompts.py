@@ -1,7 +1,6 @@
 """Tables of rows to checked, tokenised prompts."""
 
-import hashlib
-import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -13,16 +12,18 @@ from rlsys.config import Config
 from rlsys.config.interleaved import INTERLEAVED
 from rlsys.data.columns import Columns, recognise
 from rlsys.data.dataset import Dataset
+from rlsys.data.digests import digest, prompts_fingerprint, task_digest, tokens_fingerprint
 from rlsys.data.order import PromptOrder
 from rlsys.data.rows import Overlong, RowReader
-from rlsys.data.tables.sources import open_table
+from rlsys.data.tables.sources import image_names, open_table, prompt_names
 from rlsys.errors import blaming
+from rlsys.files import files_fingerprint
 from rlsys.images import pictures_of
 from rlsys.policies.interleaved import image_rule
 from rlsys.policies.loading import load_tokenizer
-from rlsys.policies.tokenizer import Tokenizer
+from rlsys.runs.identity import DIGEST_DIGITS
 from rlsys.tools import Toolbox
-from rlsys.trajectory import Prompt
+from rlsys.trajectory import Prompt, Segment
 from rlsys.vision.image_codec import BitCodec
 
 # A larger set of training rows is tokenised as it is drawn.
@@ -33,18 +34,25 @@ _SAMPLE, _SEARCHED = 100, 1000
 class Prompts(Sequence[Prompt]):
     """Those of `data.train` or `data.eval`. Each has every column, with None where its row has none."""
 
-    def __init__(self, which: str, reader: RowReader) -> None:
-        self._which, self._reader = which, reader
+    def __init__(self, which: str, reader: RowReader, held_out: "Prompts | None" = None) -> None:
+        """Rows that equal one of `held_out` are left out, unless that names the very same files."""
+        self._which = which
+        self._reader = reader
         self.roles: dict[str, dict[str, None]] = {}  # by role, the columns that serve as it, in their order
-        with blaming(f"data.{self._which}"):
+        with blaming(f"data.{which}"):
             self._table = open_table(reader.config.data, which)
             self._whole = which == "eval" or len(self._table) <= MOST_HELD
             first = range(len(self._table) if self._whole else MOST_HELD)
             self._blank = dict.fromkeys(name for at in first for name in self._columns(at).for_rewards)
-            tried = first if self._whole else first[:_SAMPLE]
-            self.sample = [prompt for at in tried if (prompt := self._make(at))]
-            if not self.sample:
-                raise ValueError(f"all of its first {len(tried):,} rows are too long, and were dropped")
+            self._first_rows = [self._make(at) for at in (first if self._whole else first[:_SAMPLE])]
+            self.fitting = [prompt for prompt in self._first_rows if prompt]  # held-out ones among them
+            self.is_also_evaluated = held_out is not None and held_out._sources() == self._sources()
+            self._held_out = set(map(self._task, held_out.sample)) if held_out and not self.is_also_evaluated else set()
+            self.sample: list[Prompt] = [prompt for prompt in self.fitting if not self._is_held_out(prompt)]
+            if not self.fitting:
+                raise ValueError(f"all of its first {len(self._first_rows):,} rows are too long, and were dropped")
+            if not self.sample and self._whole:
+                raise ValueError("all its rows are in data.eval too; to evaluate on them, name the same file for both")
         self.checked = list(self.sample)  # and, of a large set, the rows that `check` has seen
 
     def __len__(self) -> int:
@@ -54,34 +62,81 @@ class Prompts(Sequence[Prompt]):
         if self._whole:
             return self.sample[index]
         with blaming(f"data.{self._which}"):
-            for at in range(start := range(len(self))[index], start + _SEARCHED):
-                if prompt := self._make(at % len(self)):
+            for at in range(start := range(len(self))[index], start + len(self)):
+                if (prompt := self._make(at % len(self))) and not self._is_held_out(prompt):
                     return prompt
-            raise ValueError(f"the {_SEARCHED:,} rows from row {start + 1:,} on are all too long")
+                if at - start >= _SEARCHED + len(self._held_out):
+                    break
+            raise ValueError(f"the {at + 1 - start:,} rows from row {start + 1:,} on are all too long, or held out")
 
     def check(self, rows: Iterable[int]) -> str:
         """Has these `rows` show their faults now. Returns what a user should know, if anything."""
         if self._whole:
-            overlong = len(self._table) - len(self.sample)
-            return f"{overlong:,} overlong rows are dropped" if overlong else ""
+            counts = {
+                "overlong rows are dropped": len(self._table) - len(self.fitting),
+                "rows that are also in data.eval are left out": len(self.fitting) - len(self.sample),
+            }
+            return "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
         rows = sorted(set(rows))
         with blaming(f"data.{self._which}"):
-            drawn = [prompt for at in rows if (prompt := self._make(at))]
+            fitting = [prompt for at in rows if (prompt := self._make(at))]
+        drawn = [prompt for prompt in fitting if not self._is_held_out(prompt)]
         self.checked += drawn
-        overlong = len(rows) - len(drawn)
-        dropped = f"; {overlong:,} are overlong, and give way to the next row" if overlong else ""
-        return f"the first {len(rows):,} rows that this run draws were checked{dropped}"
+        counts = {"overlong": len(rows) - len(fitting), "also in data.eval": len(fitting) - len(drawn)}
+        skipped = "".join(f"; {n:,} are {what}, and give way to the next row" for what, n in counts.items() if n)
+        return f"the first {len(rows):,} rows that this run draws were checked{skipped}"
 
     def fingerprint(self) -> str:
-        """The same for the same rows, however their file was saved. A large set is known by its size and samples."""
+        """Returns one digest of the rows, or of a large set's size and samples. It is all that release 0.1 stored."""
         if self._whole:
-            return prompts_fingerprint(self.sample)
+            return prompts_fingerprint(self.fitting)
         with blaming(f"data.{self._which}"):
-            return _digest([len(self), *(self._table[at].values for at in range(0, len(self), len(self) // _SAMPLE))])
+            return digest([len(self), *(self._table[at].values for at in range(0, len(self), len(self) // _SAMPLE))])
+
+    def row_digests(self) -> dict[str, Any]:
+        """Returns what tells a mended set from another one: a digest of each row, and of the first rows' tokens.
+
+        Of a large set it takes MOST_HELD rows from all over it, and a digest of every byte of its files.
+        """
+        size, first = len(self._table), len(self._first_rows)
+        later = range(first, size, math.ceil(size / MOST_HELD))
+        end_ids = self._reader.tokenizer.end_ids
+        with blaming(f"data.{self._which}"):
+            rows = [self._row_digest(at, prompt) for at, prompt in enumerate(self._first_rows)]
+            rows += [self._row_digest(at, None) for at in later]
+        tokens = (tokens_fingerprint([prompt] if prompt else [], end_ids) for prompt in self._first_rows)
+        return {
+            "size": size,
+            "used": len(self),
+            "digests": "".join(row[:DIGEST_DIGITS] for row in rows),
+            "tokens": "".join(row[:DIGEST_DIGITS] for row in tokens),
+            "files": ""
+            if self._whole
+            else files_fingerprint([shard.files[0] for shard in self._table.shards if shard.files]),
+        }
 
     def image_keys(self, column: str) -> list[list[int]]:
-        rows = (self._table[at] for at in range(len(self._table) if self._whole else _SAMPLE))
+        rows = (self._table[at] for at in range(len(self._first_rows)))
         return [[picture.key for picture in pictures_of(row.values.get(column), row.folder)] for row in rows]
+
+    def _row_digest(self, at: int, prompt: Prompt | None) -> str:
+        """Returns a digest of a row as the job reads it; with its `prompt`, of its images' contents too."""
+        columns = recognise(self._table[at], self._reader.config)
+        values = {name: value for name, value in columns.values.items() if value is not None}
+        images = [picture.key for picture in prompt.pictures] if prompt else []
+        drawn = sorted(prompt.target.contents) if prompt and isinstance(prompt.target, Segment) else []
+        return digest([values, images, drawn])
+
+    def _sources(self) -> list[Any]:
+        return [shard.files[0].resolve() if shard.files else shard.name for shard in self._table.shards]
+
+    def _task(self, prompt: Prompt) -> str:
+        data = self._reader.config.data
+        images = set(image_names(data)) - {"completion_images"} if prompt.pictures else ()
+        return task_digest(prompt, (*prompt_names(data), *images))
+
+    def _is_held_out(self, prompt: Prompt) -> bool:
+        return bool(self._held_out) and self._task(prompt) in self._held_out
 
     def _columns(self, at: int) -> Columns:
         """Also notes which columns serve as what."""
@@ -107,6 +162,7 @@ class Prompts(Sequence[Prompt]):
 
 
 def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
+    """Returns the prompts of a job whose model is in `folder`. `now` is the time that the chat template is told."""
     tokenizer, drawing, fingerprints = load_tokenizer(config, now), None, {}
     if config.model.kind == "interleaved":
         codec = BitCodec(config.interleaved, folder)
@@ -116,7 +172,8 @@ def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
         fingerprints[codec.KEY] = codec.fingerprint(codec.trial)
     toolbox = Toolbox(config, tokenizer) if config.env.tools else None
     reader = RowReader(config, tokenizer, drawing, toolbox.schemas if toolbox else ())
-    train, held_out = Prompts("train", reader), Prompts("eval", reader) if config.data.eval else None
+    held_out = Prompts("eval", reader) if config.data.eval else None
+    train = Prompts("train", reader, held_out)
     notes = {
         "columns": "; ".join(f"{role}: {' or '.join(names)}" for role, names in train.roles.items()),
         "tool calls": toolbox.description if toolbox else "",
@@ -126,25 +183,18 @@ def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
     evaluated = held_out.sample if held_out else []
     fingerprints |= {"data.train": train.fingerprint(), "data.eval": prompts_fingerprint(evaluated)}
     if drawing and config.algorithm.supervised:
-        fingerprints["completion_images"] = _digest(train.image_keys("completion_images"))
-    fingerprints["the tokenised data"] = tokens_fingerprint(train.sample + evaluated, tokenizer)
-    notes = {key: note for key, note in notes.items() if note}
-    return Dataset(config, train, train.checked, evaluated, fingerprints, notes=notes)
-
-
-def prompts_fingerprint(prompts: Sequence[Prompt]) -> str:
-    def plain(prompt: Prompt) -> dict[str, Any]:
-        return {name: value for name, value in prompt.columns.items() if name == name.lower() and " " not in name}
-
-    return _digest([_digest([prompt.id, prompt.content, plain(prompt)]) for prompt in prompts])
-
-
-def tokens_fingerprint(prompts: Sequence[Prompt], tokenizer: Tokenizer) -> str:
-    """Changes with the tokenizer, the chat template, the end tokens and the prompts' images."""
-    digest = hashlib.sha256(json.dumps(tokenizer.end_ids).encode())
-    for prompt in prompts:
-        digest.update(prompt.tokens.astype("<i8").tobytes())
-    return digest.hexdigest()
+        fingerprints["completion_images"] = digest(train.image_keys("completion_images"))
+    fingerprints["the tokenised data"] = tokens_fingerprint(train.fitting + evaluated, tokenizer.end_ids)
+    return Dataset(
+        config,
+        train,
+        train.checked,
+        evaluated,
+        fingerprints,
+        notes={key: note for key, note in notes.items() if note},
+        rows={"data.train": train.row_digests()} | ({"data.eval": held_out.row_digests()} if held_out else {}),
+        eval_is_trained=train.is_also_evaluated,
+    )
 
 
 def _prompt(reader: RowReader, row: dict[str, Any], name: str | int, folder: Path, *, held_out: bool) -> Prompt:
@@ -169,10 +219,3 @@ def _id(row: dict[str, Any], number: int) -> str | int:
     if given is not None and type(given) not in (str, int):
         raise ValueError(f"the id must be a string or a whole number, not {given!r}")
     return number if given is None else given
-
-
-def _digest(value: Any) -> str:
-    def plain(item: Any) -> str:
-        return hashlib.sha256(item).hexdigest() if isinstance(item, bytes) else str(item)
-
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()

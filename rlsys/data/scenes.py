@@ -23,7 +23,7 @@ from rlsys.data.dataset import Dataset
 from rlsys.data.encoding import Cut, EncodedClip, EncodedEpisode, Encoder
 from rlsys.episodes import TRAIN, Case, read_manifest, refuse_overlap
 from rlsys.errors import InputError, blaming
-from rlsys.model_files import locate_model, model_fingerprint
+from rlsys.model_files import locate_model, model_fingerprints
 from rlsys.policies import memory
 from rlsys.policies.instructions import KEY, encode_instructions
 from rlsys.policies.model_config import context_length, read_config
@@ -55,7 +55,7 @@ def load_scenes(config: Config, folder: Path) -> Dataset:
         "data.train": _fingerprint(train_cases),
         "data.eval": _fingerprint(eval_cases),
         "world.codec": encoder.fingerprint,
-        KEY: _encoder_fingerprint(world),
+        **_encoder_fingerprints(world),
     }
 
     stored_run = RunFolder(config.run.dir).binding_identity(config)
@@ -224,5 +224,6 @@ def _fingerprint(cases: Sequence[Case]) -> str:
     return hashlib.sha256(json.dumps([(case.id, case.episode[1], case.sha256) for case in cases]).encode()).hexdigest()
 
 
-def _encoder_fingerprint(world: WorldConfig) -> str:
-    return model_fingerprint(locate_model(world.instruction_encoder, KEY)) if world.instruction_encoder else ""
+def _encoder_fingerprints(world: WorldConfig) -> dict[str, str]:
+    encoder = world.instruction_encoder
+    return model_fingerprints(locate_model(encoder, KEY), KEY) if encoder else {KEY: ""}

@@ -1,6 +1,8 @@
 """The tensor files of a checkpoint, and exporting a model from them. They hold whole tensors, so any topology loads."""
 
 import json
+import re
+import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -15,11 +17,13 @@ from transformers import GenerationConfig
 from rlsys.arrays import to_array, to_tensor
 from rlsys.config import Config
 from rlsys.errors import InputError
-from rlsys.files import Digests, atomic_folder, digest, sync, write_json
+from rlsys.files import Digests, digest, place_folder, staged_folder, sync, write_json
 from rlsys.policies.loading import load_tokenizer, read_policy
 from rlsys.policies.weights import Bucket, load_buckets
 
 POLICY = "policy."  # starts the names of the policy's parameters, as against the critic's
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_OUR_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 
 class PartWriter:
@@ -82,17 +86,42 @@ def read_bucket(file: Path) -> Bucket:
     return {name: to_array(tensor) for name, tensor in read_part(file).items()}
 
 
-def export_model(config: Config, checkpoint: Path, destination: Path, *, merge: bool = False) -> None:
-    """Writes a folder for `from_pretrained`. In float32, because bf16 would round small updates away."""
+def export_model(config: Config, checkpoint: Path | None, destination: Path, *, merge: bool = False) -> None:
+    """Writes a checkpoint, or else the starting model, for `from_pretrained`.
+
+    It is float32, because bf16 would round small updates away. In a `destination` that exists, only an earlier export
+    is replaced.
+    """
     policy = read_policy(config, torch.float32)
-    load_buckets(policy.trained_parameters(), policy_buckets(checkpoint))
+    if checkpoint:
+        load_buckets(policy.trained_parameters(), policy_buckets(checkpoint))
     if merge and policy.adapters:
         policy.adapters.merge()
         policy.adapters = None
-    with atomic_folder(destination) as folder:
+    with staged_folder(destination) as folder:
         policy.save(folder, config.model.folder())
         if not config.is_world:
             _list_end_tokens(folder, policy.model.config, load_tokenizer(config).end_ids)
+        _make_way(folder, destination)
+        place_folder(folder, destination, last=_WEIGHT_INDEX)
+
+
+def _make_way(export: Path, destination: Path) -> None:
+    """Prepares a folder for the files of a new `export`, such that it never holds weights of two models."""
+    for file in export.rglob("*"):
+        earlier = destination / file.relative_to(export)
+        is_weights = file.suffix == ".safetensors" or file.name == _WEIGHT_INDEX
+        # These are the same in every export of a run, unless the user has edited one.
+        if not is_weights and earlier.is_file() and earlier.read_bytes() != file.read_bytes():
+            shutil.copyfile(earlier, earlier.with_name(f"{earlier.name}.kept-{digest(earlier)['crc32']:08x}"))
+    index = destination / _WEIGHT_INDEX
+    if index.exists():
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        index.unlink()
+        for shard in filter(_OUR_SHARD.fullmatch, shards):
+            (destination / shard).unlink(missing_ok=True)
+    if (export / _WEIGHT_INDEX).exists():
+        (destination / "model.safetensors").unlink(missing_ok=True)  # transformers would prefer it to the shards
 
 
 def _list_end_tokens(folder: Path, model_config: Any, end_ids: list[int]) -> None:

@@ -1,23 +1,20 @@
-"""What happens to a job apart from its steps: restarts, waits, changes of scale."""
+"""What happens to a job apart from its steps: restarts, waits, changes of scale or of its inputs."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from rlsys.config import Config
-from rlsys.config.secrets import find_secrets, without_secrets
 from rlsys.reporting.terminal import Terminal
 from rlsys.runs.logs import EVENTS, Logs
 
 
 @dataclass(frozen=True)
 class Events:
-    config: Config
     terminal: Terminal
     logs: Logs | None = None
 
-    def __call__(self, kind: str, message: str) -> None:
-        message = without_secrets(message, find_secrets(self.config))
+    def __call__(self, kind: str, message: str, step: int | None = None) -> None:
+        """Shows and logs an event. `step` is the last one that was trained before it, where that matters."""
         self.terminal.say(message if kind == "note" else f"{kind}: {message}")
         if self.logs:
-            now = datetime.now(UTC).isoformat(timespec="seconds")
-            self.logs.append(EVENTS, [{"time": now, "event": kind, "message": message}])
+            row = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "event": kind, "message": message}
+            self.logs.append(EVENTS, [row if step is None else row | {"step": step}])

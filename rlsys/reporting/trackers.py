@@ -10,12 +10,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
 from rlsys.config import Config
-from rlsys.config.secrets import find_secrets, without_secrets
+from rlsys.config.secrets import public_config
 from rlsys.errors import InputError
 from rlsys.extras import import_extra
 
@@ -63,7 +62,7 @@ def _wandb_options(config: Config, started: str) -> dict[str, Any]:
         "dir": str(folder),
         "resume": "allow",
         "id": hashlib.sha256(f"{folder}{started}".encode()).hexdigest()[:16],
-        "config": without_secrets(asdict(config), find_secrets(config)),
+        "config": public_config(config),
     }
     # It would otherwise store command lines and output, in which there may be secrets.
     settings = {"x_disable_meta": True, "console": "off", **config.run.wandb.get("settings", {})}

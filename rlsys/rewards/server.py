@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rlsys.errors import one_line
+
 FIRST_PAUSE = 0.5  # seconds; each is twice the last
 
 
@@ -35,7 +37,7 @@ class Server:
                     continue
                 if response.status == 200:
                     return json.loads(text)
-                cause = f"status {response.status}: {text[:200]}"
+                cause = f"status {response.status}: {one_line(text, 200)}"
                 if response.status < 500 and response.status not in (408, 429):
                     break
         raise ConnectionError(f"the server gave no reward in {attempt + 1} tries; the last had {cause}")

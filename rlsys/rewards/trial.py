@@ -22,6 +22,7 @@ from rlsys.episodes import read_clip
 from rlsys.errors import InputError, RunError
 from rlsys.files import write_json
 from rlsys.functions import search_also
+from rlsys.redaction import known_secrets, set_secrets
 from rlsys.rewards.arguments import Offer
 from rlsys.rewards.function import Reward
 from rlsys.trajectory import TEXT, Group, Prompt, Response, Segment, Trajectory
@@ -64,7 +65,7 @@ def _scores_from_a_process(config: Config, index: int, offers: list[Offer]) -> l
         try:
             assert process.stdin is not None
             with process.stdin:
-                pickle.dump((sys.path, config, index, offers), process.stdin)
+                pickle.dump((sys.path, known_secrets(), config, index, offers), process.stdin)
             limits = [config.cluster.start_timeout] + [reward.timeout] * len(offers)
             results = []
             for number, (offer, seconds) in enumerate(zip([offers[0], *offers], limits, strict=True)):
@@ -103,8 +104,9 @@ def _await_result(process: subprocess.Popen[bytes], file: Path, seconds: float) 
 
 def _score_offers(folder: str) -> None:
     """What the process does."""
-    search_path, config, index, offers = pickle.load(sys.stdin.buffer)
+    search_path, secrets, config, index, offers = pickle.load(sys.stdin.buffer)
     search_also(*search_path)
+    set_secrets(secrets)
 
     def report(number: int, result: dict[str, Any]) -> None:
         sys.stdout.flush()  # what the reward printed

@@ -18,6 +18,7 @@ from rlsys.environments import Reply
 from rlsys.errors import InputError, RunError, shown, well_formed
 from rlsys.functions import is_reward, load_function, named_arguments, what_it_raised
 from rlsys.policies.loading import load_tokenizer
+from rlsys.redaction import redact
 from rlsys.rollout.diagnostics import Proposal, diagnose
 from rlsys.rollout.engines import Engine
 from rlsys.tools import Toolbox, ToolTurn, template_arguments
@@ -134,7 +135,7 @@ class Dialogues:
         if len(dialogue.turns) >= env.max_turns:
             return False
         messages = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
-        messages = [message | {"content": well_formed(message["content"])} for message in messages]
+        messages = [message | {"content": well_formed(redact(message["content"]))} for message in messages]
         room = int(min(env.max_tokens, (tokenizer.context_length or math.inf) - len(request.tokens)))
         room -= len(dialogue.added) + self._config.rollout.max_new_tokens
         dialogue.out_of_room = tokenizer.is_far_over("".join(message["content"] for message in messages), room)

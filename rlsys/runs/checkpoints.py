@@ -4,7 +4,7 @@ import json
 import re
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -77,8 +77,8 @@ class Checkpoints:
         self._whole.clear()
 
     @contextmanager
-    def writing(self, step: int, keep: int) -> Iterator[Checkpoint]:
-        """Yields a checkpoint to fill in. Older ones go only once it is on disk."""
+    def writing(self, step: int, keep: int, finished: Collection[int] = ()) -> Iterator[Checkpoint]:
+        """Yields a checkpoint to fill in. Once it is on disk, all go but the newest `keep` and the `finished` steps."""
         with atomic_folder(self._path(step)) as folder:
             checkpoint = Checkpoint(folder, step)
             yield checkpoint
@@ -87,10 +87,20 @@ class Checkpoints:
             write_json(folder / _MANIFEST, manifest | {"crc32": _checksum(manifest)})
         self._whole.add(self._path(step))
         for old in self.steps()[:-keep]:
-            remove_folder(self._path(old))
+            if old not in finished and _is_all_ours(self._path(old)):
+                remove_folder(self._path(old))
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:06}"
+
+
+def _is_all_ours(checkpoint: Path) -> bool:
+    """False for a link, and for a checkpoint into which someone has put a file of their own."""
+    try:
+        written = {_MANIFEST, *read_versioned(checkpoint / _MANIFEST, CHECKPOINT_FORMAT).get("files", ())}
+    except Damaged:
+        return False
+    return not checkpoint.is_symlink() and all(file.name in {*written, ".DS_Store"} for file in checkpoint.iterdir())
 
 
 def _checksum(manifest: dict[str, Any]) -> int:

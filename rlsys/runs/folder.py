@@ -3,21 +3,24 @@
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
 from filelock import FileLock, Timeout
 
 from rlsys.config import Config
 from rlsys.config.loading import to_yaml
 from rlsys.errors import InputError
-from rlsys.files import PARTIAL, remove_partials, write_json, write_text
+from rlsys.files import remove_partials, write_json, write_text
+from rlsys.folders import is_litter
 from rlsys.formats import RUN_FORMAT, read_versioned
 from rlsys.runs.checkpoints import Checkpoint, Checkpoints
-from rlsys.runs.identity import RECORDED, differences, meaning
-from rlsys.runs.logs import METRICS, Logs
+from rlsys.runs.identity import RECORDED, Identity, differences, meaning, mended, of_model, rotated
+from rlsys.runs.logs import EVENTS, LOGS, METRICS, Logs
 from rlsys.runs.migration import OF_READING, is_read_anew
 from rlsys.runs.requests import Requests
 
@@ -31,6 +34,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.model = self.path / "model"
+        self.best = self.path / "best"
         self.config_file = self.path / "config.yaml"
         self.report = self.path / "report.html"
         self.checkpoints = Checkpoints(self.path)
@@ -42,10 +46,11 @@ class RunFolder:
             raise InputError(f"{path} is not a run folder")
         return folder
 
-    def pictures(self, step: int, identity: Mapping[str, Any] | None = None) -> Path:
+    def pictures(self, step: int, identity: Identity | None = None) -> Path:
         """Those of an evaluation with other settings or another model than the run's get a folder of their own."""
         record, name = self.record(), f"step-{step:06}"
-        if identity is not None and (record is None or differences(record["identity"], identity)):
+        stored = record["identity"] if record else {}
+        if identity is not None and (not stored or differences(stored, identity) or mended(stored, identity)):
             settings = json.dumps(
                 {key: value for key, value in identity.items() if key not in RECORDED}, sort_keys=True
             )
@@ -53,37 +58,31 @@ class RunFolder:
         return self.path / _PICTURES / name
 
     def record(self) -> dict[str, Any] | None:
-        """The run's `identity`, and the `exported_step` of `model/`. None where no run has started."""
+        """Returns what run.json holds, which the manual describes. None where no run has started."""
         file = self.path / _RECORD
-        return read_versioned(file, RUN_FORMAT) if file.exists() else None
+        return read_versioned(file, RUN_FORMAT) if os.path.exists(file) else None  # noqa: PTH110 (it never raises)
 
     def binding_identity(self, config: Config) -> dict[str, Any]:
         """Returns what `config` must match to go on here. A run that has finished no step binds to nothing."""
         record = self.record()
-        if record is None:
-            return {}
-        if not (self.checkpoints.steps() or self.model.exists() or any(row["step"] for row in self.logs.read(METRICS))):
+        if record is None or not (self.checkpoints.steps() or self.model.exists() or self._last_logged_step()):
             return {}
         identity = record["identity"]
         if is_read_anew(identity, self.config_file, config):
             return {key: value for key, value in identity.items() if key not in OF_READING}
         return identity
 
-    def resume_point(self, config: Config, identity: Mapping[str, Any]) -> Checkpoint | None:
+    def resume_point(self, config: Config, identity: Identity) -> Checkpoint | None:
         """Where this config would go on, or None for the start. Raises InputError if it may not. Writes nothing."""
-        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
-        if not nearest.is_dir():
-            raise InputError(f"run.dir: {nearest} is a file")
+        self._require_writable()
         record = self.record()
         if record is None:
-            if any(
-                path.name not in (_LOCK, _PICTURES, INPUTS) and not path.name.startswith(PARTIAL)
-                for path in self.path.glob("*")
-            ):
+            if any(path.name not in (_PICTURES, INPUTS) and not is_litter(path.name) for path in self.path.glob("*")):
                 raise InputError(f"run.dir: {self.path} is not empty and is not a run; choose another folder")
             return None
         checkpoint, damaged = self.checkpoints.newest_whole()
-        if changed := differences(self.binding_identity(config), identity):
+        stored = self.binding_identity(config)
+        if changed := differences(stored, identity):
             raise InputError(
                 f"run.dir: {self.path} holds a run that this config would not continue: {'; '.join(changed)}. "
                 "Undo the change, or choose another run.dir"
@@ -94,29 +93,38 @@ class RunFolder:
                 f"run.dir: {self.path} finished step {record['exported_step']}, but that checkpoint is gone; "
                 "restore it, or choose another run.dir"
             )
+        self._require_checkpoints(record)
         if config.run.steps < reached:
             raise InputError(f"run.steps: {self.path} is already at step {reached}, past {config.run.steps}")
+        if config.run.steps == reached and (changed := mended(stored, identity)):
+            raise InputError(
+                f"run.dir: {self.path} has finished, and is no result of these inputs: {'; '.join(changed)}. "
+                "Choose another run.dir, or raise run.steps to go on with them"
+            )
+        self.logs.require(checkpoint.log_sizes if checkpoint else {})
         return checkpoint
 
     @contextmanager
-    def open(self, config: Config, identity: Mapping[str, Any]) -> Iterator[None]:
-        """Holds the folder for one run."""
+    def open(self, config: Config, identity: Identity) -> Iterator[list[str]]:
+        """Holds the folder for one run. Yields, in words, what has changed since its last start."""
         self.resume_point(config, identity)
         lock = FileLock(self.path / _LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0.2)  # `is_running` takes it for a moment
         except Timeout:
-            raise InputError(f"run.dir: another run is writing to {self.path}") from None
+            raise self._in_use() from None
         except OSError as error:
             raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
         try:
             self.resume_point(config, identity)  # again, now that nobody else can write
-            self._write_record(identity, (self.record() or {}).get("exported_step"))
+            stored = self.binding_identity(config)
+            self._update_record(identity=identity, has_saved=bool(self.checkpoints.steps()))
             write_text(self.config_file, to_yaml(config))
-            remove_partials(self.path)
+            for folder in (self.path, self.model, self.best):
+                remove_partials(folder)
             Requests(self.path).clear()
-            yield
+            yield mended(stored, identity) + rotated(stored, identity)
         finally:
             lock.release()
 
@@ -126,14 +134,22 @@ class RunFolder:
         assert record is not None
         self.logs.cut_to(checkpoint.log_sizes if checkpoint else {})
         if record["exported_step"] in damaged:
-            self._write_record(record["identity"], None)
+            self._update_record(exported_step=None)
         for step, cause in damaged.items():
             tell("damaged", f"{cause}; it is now {self.checkpoints.set_aside(step).name}, and an older one is used")
         remove_partials(self.checkpoints.folder)
         return checkpoint
 
+    @contextmanager
+    def saving(self, step: int, keep: int) -> Iterator[Checkpoint]:
+        """Yields a checkpoint to fill in. Of the others, the newest and those at which the run finished are kept."""
+        with self.checkpoints.writing(step, keep, self._finished_steps()) as checkpoint:
+            yield checkpoint
+            checkpoint.log_sizes = self.logs.flush()
+        self._update_record(has_saved=True)
+
     def is_running(self) -> bool:
-        if not (self.path / _RECORD).exists():
+        if not os.path.exists(self.path / _LOCK):  # noqa: PTH110 (it never raises)
             return False
         try:
             with FileLock(self.path / _LOCK, timeout=0):
@@ -141,15 +157,24 @@ class RunFolder:
         except Timeout:
             return True
 
-    def trained_from(self, identity: Mapping[str, Any], step: int | None) -> Checkpoint | None:
+    def require_idle(self) -> None:
+        """Raises InputError while another run is writing here."""
+        if self.is_running():
+            raise self._in_use()
+
+    def trained_from(self, config: Config, identity: Identity, step: int | None) -> Checkpoint | None:
         """The checkpoint to evaluate for a config with this identity, or None for its starting model."""
         record = self.record()
-        if record is None or record["identity"]["model.path"] != identity["model.path"]:
+        if record is None or differences(record["identity"], of_model(identity)):
+            if record and step != 0 and self._stored_settings()["model"]["path"] == config.model.path:
+                raise self._other_model(config)
             if step:
                 raise InputError(f"run.dir: {self.path} holds no run that started from model.path")
             return None
-        untrained = step is None and not self.checkpoints.steps() and not self.model.exists()
-        if step == 0 or untrained:
+        if step == 0:
+            return None
+        self._require_checkpoints(record)
+        if step is None and not self.checkpoints.steps() and not self.model.exists():
             return None
         if changed := differences(record["identity"], meaning(identity)):
             raise InputError(
@@ -158,14 +183,71 @@ class RunFolder:
             )
         return self.checkpoints.open(step)
 
+    def require_starting_model(self, config: Config, fingerprints: Mapping[str, str]) -> None:
+        """Raises InputError unless `model.path`, which has these fingerprints, is the model that the run began with."""
+        current = {key: {"content": fingerprint} for key, fingerprint in fingerprints.items()}
+        if differences((self.record() or {})["identity"], current):
+            raise self._other_model(config)
+
     def is_exported(self, step: int) -> bool:
         return self.model.is_dir() and (self.record() or {}).get("exported_step") == step
 
     def mark_exported(self, step: int) -> None:
-        record = self.record()
-        assert record is not None
-        self._write_record(record["identity"], step)
+        self._update_record(exported_step=step, finished_steps=sorted({*self._finished_steps(), step}))
 
-    def _write_record(self, identity: Mapping[str, Any], exported_step: int | None) -> None:
-        record = {"format_version": RUN_FORMAT, "exported_step": exported_step, "identity": identity}
-        write_json(self.path / _RECORD, record)
+    def best_evaluation(self) -> dict[str, Any] | None:
+        """Returns the `metric`, `step` and `value` of the best evaluation so far, if there is one."""
+        return (self.record() or {}).get("best")
+
+    def mark_best(self, metric: str, step: int, value: float) -> None:
+        self._update_record(best={"metric": metric, "step": step, "value": value})
+
+    def _finished_steps(self) -> list[int]:
+        record = self.record() or {}
+        return record.get("finished_steps") or [step for step in [record.get("exported_step")] if step]
+
+    def _last_logged_step(self) -> int:
+        return max((row["step"] for row in self.logs.rows(METRICS)), default=0)
+
+    def _stored_settings(self) -> dict[str, Any]:
+        return yaml.safe_load(self.config_file.read_bytes())
+
+    def _require_checkpoints(self, record: Mapping[str, Any]) -> None:
+        """Without them, a run would start again and cut its logs back to nothing."""
+        if self.checkpoints.steps():
+            return
+        has_saved = record.get("has_saved")
+        if has_saved is None:  # release 0.1 kept no note of it
+            has_saved = 0 < self._stored_settings()["run"]["checkpoint_every"] < self._last_logged_step()
+        if has_saved:
+            raise InputError(
+                f"run.dir: {self.path} has trained {self._last_logged_step()} steps, but {self.checkpoints.folder} is "
+                "gone or empty; restore it, or choose another run.dir"
+            )
+
+    def _require_writable(self) -> None:
+        try:
+            nearest = next(path for path in (self.path, *self.path.parents) if path.exists() or path.is_symlink())
+            inner = (self.checkpoints.folder, self.model, self.best)
+            for folder in (nearest, *(path for path in inner if path.exists() or path.is_symlink())):
+                if not folder.is_dir():
+                    raise InputError(f"run.dir: {folder} is a {'file' if folder.exists() else 'link to nothing'}")
+                tempfile.TemporaryFile(dir=folder).close()
+            for file in (self.path / name for name in (*LOGS, EVENTS, _LOCK)):
+                if file.exists():
+                    file.open("ab").close()
+        except OSError as error:
+            raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
+
+    def _in_use(self) -> InputError:
+        return InputError(f"run.dir: another run is writing to {self.path}")
+
+    def _other_model(self, config: Config) -> InputError:
+        return InputError(
+            f"model.path: {config.model.path} has other content than the model from which {self.path} started; "
+            f"restore it, or name its new place in {self.config_file}"
+        )
+
+    def _update_record(self, **changes: Any) -> None:
+        record = self.record() or {"format_version": RUN_FORMAT, "exported_step": None}
+        write_json(self.path / _RECORD, record | changes)

@@ -1,34 +1,160 @@
-"""What makes a run the same run: all that decides its weights and logs, and nothing else."""
+"""What makes a run the same run: all that decides its weights and logs, and nothing else.
 
+An identity is a flat mapping that run.json stores. It has the settings that may not change, a fingerprint
+`{"content": ...}` for each model and data set, and the RECORDED keys.
+"""
+
+import hashlib
+import importlib.util
 import json
+import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from rlsys.config import Config
-from rlsys.config.options import leaves
-from rlsys.config.secrets import find_secrets, without_secrets
-from rlsys.functions import file_of, is_url, split_spec
+from rlsys.config.loading import default_config
+from rlsys.config.options import leaves, value_at
+from rlsys.config.paths import function_specs
+from rlsys.config.secrets import secrets_of, with_secrets_as
+from rlsys.functions import file_of, is_url, local_imports, split_spec
+from rlsys.redaction import HIDDEN
+from rlsys.runs.migration import OF_READING, with_later_keys
 
-# What an identity holds for a resume to read, and not to compare: the first start, the hub's commits, and the reader.
-RECORDED = ("started", "revisions", "reader")
+Identity = Mapping[str, Any]
+
+# Not compared as they stand: the first start, the hub's commits, the reader's version, whether evaluation is on the
+# training rows, a digest of each row, and digests of what may be mended and of credentials.
+RECORDED = ("started", "revisions", "reader", "eval_is_trained", "rows", "mendable", "credentials")
+DIGEST_DIGITS = 8  # of each row
+_MOST_MENDED = 0.05  # of a set's rows; with more it is another set
+
 _FUNCTION_KEYS = ("fn", "advantage", "surrogate", "tools")
 _MEANING: tuple[str, ...] = ("model.kind", "model.train_vision", "interleaved.", "world.codec", "world.frame_codes")
 _MEANING += ("world.context_codes", "world.action_", "world.instruction_", "lora.")
 
 
 def run_identity(config: Config, contents: Mapping[str, str | None]) -> dict[str, Any]:
-    """The settings that may not change, and `contents`: the fingerprints of model and data, by config key."""
+    """Returns the settings that may not change, and `contents`: the fingerprints of model and data, by config key."""
     identity: dict[str, Any] = {"rewards": len(config.rewards)}
-    secrets = find_secrets(config)  # which may change
+    public = with_secrets_as(config, lambda _: HIDDEN)
     for key, spec, value in leaves(config):
         if spec.name in _FUNCTION_KEYS and value:
             value = list(map(_wherever, value)) if isinstance(value, list) else _wherever(value)
+        elif spec.type == dict[str, Any]:
+            value = value_at(public, key)
         if not spec.metadata["may_change"]:
-            identity[key] = without_secrets(value, secrets) if isinstance(value, dict) else value
+            identity[key] = value
     if config.optimizer.decay != "constant":
         identity["run.steps"] = config.run.steps
     identity |= {key: {"content": fingerprint} for key, fingerprint in contents.items()}
     return json.loads(json.dumps(identity))
+
+
+def mendable_inputs(config: Config, salt: str) -> dict[str, dict[str, str]]:
+    """Returns an identity's keys `mendable` and `credentials`: a digest of each input whose change is an event."""
+    mendable = {f"the code of {_wherever(spec)}": _code_digest(spec) for spec in function_specs(config)}
+    credentials: dict[str, str] = {}
+    for secret in secrets_of(config):
+        kept_in = credentials if secret.is_credential else mendable
+        kept_in[f"the value of {secret.place}"] = _secret_digest(str(secret.value), salt)
+    for index, reward in enumerate(config.rewards):
+        if is_url(reward.fn):
+            address = reward.fn.partition("?")[0].rpartition("@")[2].rpartition("://")[2]
+            mendable.pop(f"the value of rewards[{index}].fn", None)
+            mendable[f"the server of rewards[{index}]"] = _secret_digest(address, salt)
+    if config.eval.pass_at:
+        mendable["what eval/pass@k counts"] = f"{config.eval.pass_of} >= {config.eval.pass_reward}"
+    return {"mendable": mendable, "credentials": credentials}
+
+
+def meaning(identity: Identity) -> dict[str, Any]:
+    """The part that says what a checkpoint's tensors, and the tokens that they know, stand for."""
+    return {key: value for key, value in identity.items() if key.startswith(_MEANING)}
+
+
+def of_model(identity: Identity) -> dict[str, Any]:
+    """The part that recognises the starting model."""
+    return {key: value for key, value in identity.items() if key.startswith("model.path")}
+
+
+def differences(stored: Identity, current: Identity) -> list[str]:
+    """Returns, in words, each reason why `current` does not continue the `stored` run. An empty one binds nothing."""
+    if not stored:
+        return []
+    by_rows = bool(stored.get("rows") and current.get("rows"))
+    # A key that the stored run lacks came with a later release, so the run had its default.
+    stored = run_identity(default_config(stored.get("algorithm.name", "grpo")), {}) | with_later_keys(stored)
+    found = []
+    for key, value in current.items():
+        if key not in stored or key in RECORDED or (by_rows and key in OF_READING):
+            continue
+        before = _hidden_alike(stored[key], value)
+        if before != _hidden_alike(value, before):
+            is_fingerprint = isinstance(value, dict) and value.keys() == {"content"}
+            change = (
+                "has other content" if is_fingerprint else f"was {json.dumps(before)} and is now {json.dumps(value)}"
+            )
+            found.append(f"{key} {change}")
+    return (_compare_rows(stored, current)[0] if by_rows else []) + found
+
+
+def mended(stored: Identity, current: Identity) -> list[str]:
+    """Returns, in words, each change of rows, code or a setting from the environment, with which a run goes on."""
+    rows = _compare_rows(stored, current)[1] if stored.get("rows") and current.get("rows") else []
+    return rows + _changed(stored, current, "mendable")
+
+
+def rotated(stored: Identity, current: Identity) -> list[str]:
+    """Returns, in words, each credential that has another value."""
+    return _changed(stored, current, "credentials")
+
+
+def _changed(stored: Identity, current: Identity, key: str) -> list[str]:
+    before = stored.get("mendable", {}) | stored.get("credentials", {})
+    return [
+        f"{name} has changed" for name, digest in current.get(key, {}).items() if before.get(name, digest) != digest
+    ]
+
+
+def _compare_rows(stored: Identity, current: Identity) -> tuple[list[str], list[str]]:
+    """Returns the changes to the data that are refused, and those that count as mending."""
+    refused, accepted = [], []
+    for key in ("data.train", "data.eval"):
+        before, now = (identity["rows"].get(key, {"size": 0}) for identity in (stored, current))
+        if before == now:
+            continue
+        if before["size"] != now["size"] or before["used"] != now["used"]:
+            counts = f"{before.get('used', 0):,} rows were used, and now {now.get('used', 0):,}"
+            refused.append(f"{key} has other content ({counts})")
+            continue
+        changed = _differing(before["digests"], now["digests"])
+        compared = len(now["digests"]) // DIGEST_DIGITS
+        count = f"{len(changed):,} of {compared:,} rows" + " compared" * (compared < now["size"])
+        if len(changed) > math.ceil(_MOST_MENDED * compared) or len(changed) > compared / 4:
+            refused.append(f"{key} has other content ({count} differ)")
+        elif _differing(before["tokens"], now["tokens"]) - changed:
+            refused.append("the tokenised data has other content")
+        elif changed or before["files"] != now["files"]:
+            accepted.append(f"{key} has changed ({count} differ)")
+    return list(dict.fromkeys(refused)), accepted
+
+
+def _differing(first: str, second: str) -> set[int]:
+    """Returns the places at which two strings of digests differ."""
+    places = range(0, min(len(first), len(second)), DIGEST_DIGITS)
+    return {at for at in places if first[at : at + DIGEST_DIGITS] != second[at : at + DIGEST_DIGITS]}
+
+
+def _hidden_alike(value: Any, other: Any) -> Any:
+    """Returns `value`, hidden wherever `other` is. Release 0.1 stored some secrets, and parts of others."""
+    if isinstance(other, str) and HIDDEN in other:
+        return HIDDEN
+    if isinstance(value, dict) and isinstance(other, dict):
+        return {key: _hidden_alike(item, other.get(key)) for key, item in value.items()}
+    if isinstance(value, list) and isinstance(other, list) and len(value) == len(other):
+        return [_hidden_alike(*pair) for pair in zip(value, other, strict=True)]
+    return HIDDEN if isinstance(value, str) and HIDDEN in value else value
 
 
 def _wherever(spec: str) -> str:
@@ -38,17 +164,16 @@ def _wherever(spec: str) -> str:
     return f"{file.name}:{split_spec(spec)[1]}" if (file := file_of(spec)) else spec
 
 
-def meaning(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """The part that says what a checkpoint's tensors, and the tokens that they know, stand for."""
-    return {key: value for key, value in identity.items() if key.startswith(_MEANING)}
+def _code_digest(spec: str) -> str:
+    """Covers a function's file and the modules beside it that it imports; of a module, its own file."""
+    if file := file_of(spec):
+        files = local_imports(file) if file.is_file() else []
+    else:
+        module = importlib.util.find_spec(split_spec(spec)[0])
+        files = [Path(module.origin)] if module and module.has_location and module.origin else []
+    return hashlib.sha256(b"".join(sorted(file.read_bytes() for file in files))).hexdigest()[:16]
 
 
-def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    """In words. A key that only one side has comes with another that differs, or with a later release."""
-    return [
-        f"{key} has other content"
-        if isinstance(value, dict) and "content" in value
-        else f"{key} was {json.dumps(stored[key])} and is now {json.dumps(value)}"
-        for key, value in current.items()
-        if key in stored and stored[key] != value and key not in RECORDED
-    ]
+def _secret_digest(value: str, salt: str) -> str:
+    """Two bytes, and slow to work out: enough to notice a change, and too little to confirm a guess."""
+    return hashlib.pbkdf2_hmac("sha256", value.encode(errors="surrogateescape"), salt.encode(), 100_000, 2).hex()

@@ -3,11 +3,12 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from rlsys.errors import InputError
+from rlsys.redaction import redact
 
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
@@ -24,15 +25,22 @@ class Logs:
 
     def append(self, log: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with (self._folder / log).open("a", encoding="utf-8") as stream:
-            stream.writelines(json.dumps({key: _finite(value) for key, value in row.items()}) + "\n" for row in rows)
+            for row in rows:
+                stream.write(json.dumps(redact({key: _finite(value) for key, value in row.items()})) + "\n")
 
     def read(self, log: str) -> list[dict[str, Any]]:
-        """The whole rows; a kill may have left half of one at the end."""
+        return list(self.rows(log))
+
+    def rows(self, log: str) -> Iterator[dict[str, Any]]:
+        """Yields the whole rows of a log; a kill may have left half of one at the end."""
         path = self._folder / log
-        try:
-            return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
-        except ValueError as error:
-            raise InputError(f"run.dir: {path} has a line that is not JSON: {error}") from None
+        if not path.exists():
+            return
+        with path.open("rb") as lines:
+            try:
+                yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+            except ValueError as error:
+                raise InputError(f"run.dir: {path} has a line that is not JSON: {error}") from None
 
     def flush(self) -> dict[str, int]:
         """Puts the logs on disk, and returns their sizes."""
@@ -43,11 +51,16 @@ class Logs:
                 sizes[log] = stream.tell()
         return sizes
 
-    def cut_to(self, sizes: Mapping[str, int]) -> None:
-        found = self.flush()
+    def require(self, sizes: Mapping[str, int]) -> None:
+        """Raises InputError unless each log has at least the bytes that a checkpoint counts on."""
         for log, size in sizes.items():
-            if found[log] < size:
-                raise InputError(f"run.dir: {self._folder / log} is shorter than at the checkpoint; restore it")
+            file = self._folder / log
+            if (file.stat().st_size if file.exists() else 0) < size:
+                raise InputError(f"run.dir: {file} is shorter than at the checkpoint; restore it")
+
+    def cut_to(self, sizes: Mapping[str, int]) -> None:
+        self.require(sizes)
+        self.flush()
         for log in LOGS:
             os.truncate(self._folder / log, sizes.get(log, 0))
 

@@ -1,7 +1,7 @@
-"""Letting a run go on whose unchanged files a later release reads otherwise than the one that began it."""
+"""Letting a run of an earlier release go on: with the defaults that it began with, and with today's readers."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,42 @@ from rlsys.folders import users_files
 
 # Rises when a release makes other rows or tokens of the same files. A run of 0.1 has none in its identity.
 READER_VERSION = 2
-OF_READING = ("data.train", "data.eval", "the tokenised data")  # the fingerprints that depend on it
+OF_READING = (
+    "data.train",
+    "data.eval",
+    "completion_images",
+    "the tokenised data",
+)  # the fingerprints that depend on it
+
+# What release 0.1 gave to the keys of `algorithm` whose defaults have changed since, for some preset or for all.
+_DEFAULTS_OF_0_1 = {
+    "importance_cap": None,
+    "gae_lambda": 0.95,
+    "value_lr": "policy",
+    "reduction": "trajectory",
+    "clip_low": 0.2,
+    "clip_high": 0.2,
+}
+
+
+def with_later_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a stored identity with the keys whose present default is not what its release did."""
+    has_critic = stored.get("algorithm.advantage") == "gae"
+    return {"algorithm.value_lr": _DEFAULTS_OF_0_1["value_lr"] if has_critic else None, **stored}
+
+
+def with_stored_defaults(config: Config, stored: Mapping[str, Any]) -> Config:
+    """Returns the config with the former default for each key that it leaves out, where the `stored` run has that."""
+    if stored.get("algorithm.name") != config.algorithm.name:
+        return config
+    stored = with_later_keys(stored)
+    kept: dict[str, Any] = {}
+    for name, former in _DEFAULTS_OF_0_1.items():
+        key, value = f"algorithm.{name}", getattr(config.algorithm, name)
+        is_left_out = value is not None and config.origin.defaults.get(key) == value
+        if is_left_out and stored.get(key) == former:
+            kept[name] = former
+    return replace(config, algorithm=replace(config.algorithm, **kept))
 
 
 def is_read_anew(stored: Mapping[str, Any], config_file: Path, config: Config) -> bool:

@@ -5,8 +5,9 @@ from collections import Counter
 import pytest
 
 from rlsys import InputError
+from rlsys.data.digests import prompts_fingerprint
 from rlsys.data.order import PromptOrder
-from rlsys.data.prompts import Prompts, prompts_fingerprint
+from rlsys.data.prompts import Prompts
 from rlsys.data.rows import RowReader
 from rlsys.policies.loading import load_tokenizer
 from tests import tiny

@@ -76,7 +76,7 @@ def test_a_policy_learns_what_only_an_observation_tells(configure, tmp_path):
     (tmp_path / "mine.py").write_text("async def f(solution_str): return {'score': 0, 'size': len(solution_str)}")
     rows = tiny.write_rows(tmp_path / "rows.jsonl", games.ROWS)
     given = (*games.WHISPER, f"data={{train: {rows}, eval: {rows}}}", "run={eval_every: 0, tensorboard: true}")
-    given += ("eval={temperature: 1, group_size: 32, pass_at: [1, 8]}",)
+    given += ("eval={temperature: 1, group_size: 32, pass_at: [1, 8], pass_of: environment}",)
     first, *_, last = (result := rlsys.train(configure(*given, f"rewards.0.fn={tmp_path}/mine.py:f"))).metrics
     assert first["eval/pass@1"] < 0.3 and last["eval/pass@8"] >= last["eval/pass@1"] == last["eval/environment"] > 0.75
     assert last["rollout/turns"] == 2 and 4 < last["reward/f/size"] < 7

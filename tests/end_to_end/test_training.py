@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import ray
@@ -55,6 +56,8 @@ def test_a_model_learns_and_the_run_folder_tells_the_story(configure, model, tmp
     assert Counter(sample["step"] for sample in samples) == dict.fromkeys(range(1, 61), 30)
     assert all(s["reward"] == s["completion"].count(rows[s["prompt_id"] - 1]["answer"]) / 3 for s in samples)
     config.model.kind = "text"
+    best = max((row for row in result.metrics if "eval/reward" in row), key=lambda row: row["eval/reward"])
+    assert f"at step {best['step']}, is that of {result.run_dir}/best" in printed
     assert rlsys.load_config(result.run_dir / "config.yaml") == config
     assert sorted(path.name for path in (result.run_dir / "checkpoints").iterdir()) == ["step-000040", "step-000060"]
 
@@ -67,6 +70,8 @@ def test_a_model_learns_and_the_run_folder_tells_the_story(configure, model, tmp
 
     assert rlsys.evaluate(config) == held_out(last)
     assert rlsys.evaluate(config, step=0) == held_out(first)
+    kept = rlsys.evaluate(replace(config, model=replace(config.model, path=f"{result.run_dir}/best")))
+    assert kept["eval/reward"] == best["eval/reward"]
     assert main(["export", str(result.run_dir), str(tmp_path / "early"), "--step", "40"]) == 0
     assert not torch.equal(*(plain.load(folder).lm_head.weight for folder in (tmp_path / "early", result.model_dir)))
     assert rlsys.train(config) == result and "This run is finished" in capsys.readouterr().out

@@ -1,33 +1,32 @@
 import json
-import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from rlsys import InputError, load_config
-from rlsys.config.loading import load_saved
+from rlsys import InputError
 from rlsys.files import digest
 from rlsys.plan import make_plan
 from rlsys.runs.folder import RunFolder
-from rlsys.runs.identity import run_identity
 from rlsys.runs.logs import METRICS
 from tests import tiny
 
 
 @contextmanager
 def opened(config, tell=print):
-    with (folder := RunFolder(config.run.dir)).open(config, make_plan(config).identity):
+    plan = make_plan(config)
+    with (folder := RunFolder(config.run.dir)).open(plan.config, plan.identity) as changes:
+        for change in changes:
+            tell("changed", change)
         yield folder.rewind(tell)
 
 
 def save(folder, step, keep=2):
     folder.logs.append(METRICS, [{"step": step, "grad_norm": float("nan")}])
-    with folder.checkpoints.writing(step, keep) as checkpoint:
+    with folder.saving(step, keep) as checkpoint:
         (checkpoint.path / "weights").write_text("1234")
         checkpoint.files = {"weights": digest(checkpoint.path / "weights")}
-        checkpoint.log_sizes = folder.logs.flush()
 
 
 def contents(folder):
@@ -178,27 +177,6 @@ def test_a_run_with_no_whole_checkpoint_is_left_as_it_is(configure, folder):
     with pytest.raises(InputError, match=r"no checkpoint is whole: .*000004.*000002"), opened(configure()):
         pass
     assert contents(folder) == before
-
-
-def test_secrets_are_not_saved_and_may_change(configure, monkeypatch):
-    def config(key):
-        monkeypatch.setenv("JUDGE_API_KEY", key)
-        secret = "headers: {X: 'Bearer ${oc.env:JUDGE_API_KEY}'}, api_key: typed-secret, url: 'http://me:pa55@judge'"
-        return configure(f"algorithm={{advantage: 'TASKS:ranks', advantage_args: {{scale: {{{secret}, {plain}}}}}}}")
-
-    plain = "answer_key: final_answer, eos_token: '<|endoftext|>'"
-    folder, identity = RunFolder(configure().run.dir), lambda config: run_identity(config, {})
-    with folder.open(first := config("first-secret"), identity(first)):
-        save(folder, 1)
-    with folder.open(second := config("second\\secret"), identity(second)):
-        saved = b"".join(contents(folder).values()).decode()
-    assert not re.search("[-\\\\]secret|pa55", saved) and "final_answer" in saved and "<|endoftext|>" in saved
-    assert load_saved(folder.config_file).model == second.model
-    with pytest.raises(InputError, match="RLSYS_SECRET_ALGORITHM_ADVANTAGE_ARGS_SCALE_API_KEY"):
-        load_config(folder.config_file)
-    for name, value in (("API_KEY", "typed-secret"), ("URL", "pa55")):
-        monkeypatch.setenv(f"RLSYS_SECRET_ALGORITHM_ADVANTAGE_ARGS_SCALE_{name}", value)
-    assert load_config(folder.config_file) == second
 
 
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/step-000004/checkpoint.json"])

@@ -1,0 +1,51 @@
+"""The one filter that keeps known secrets out of all that this process writes or shows."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+HIDDEN = "<secret>"
+
+
+class _Filter:
+    secrets: frozenset[str] = frozenset()
+    pattern: re.Pattern[str] | None = None
+
+
+def known_secrets() -> frozenset[str]:
+    return _Filter.secrets
+
+
+def set_secrets(secrets: Iterable[str]) -> None:
+    """Makes these the texts that `redact` hides, also as Python, JSON and URLs write them."""
+    _Filter.secrets = frozenset(secrets)
+    spellings = {spelling for secret in _Filter.secrets for spelling in _spellings(secret)}
+    longest_first = sorted(spellings, key=len, reverse=True)
+    _Filter.pattern = re.compile("|".join(map(re.escape, longest_first))) if spellings else None
+
+
+def redact(value: Any) -> Any:
+    """Returns a text, or a plain structure of texts, with HIDDEN in place of each known secret."""
+    if _Filter.pattern is None:
+        return value
+    if isinstance(value, dict):
+        return {redact(key): redact(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact(item) for item in value]
+    return _Filter.pattern.sub(HIDDEN, value) if isinstance(value, str) else value
+
+
+def _spellings(secret: str) -> set[str]:
+    bare = secret.strip()  # a file from Windows leaves a carriage return on it
+    encoded = bare.encode(errors="surrogateescape")
+    written = {
+        bare,
+        repr(bare)[1:-1],
+        json.dumps(bare)[1:-1],
+        quote(encoded, safe=""),
+        quote_plus(encoded),
+        unquote(bare),
+    }
+    return written - {""}

@@ -1,0 +1,35 @@
+"""Which evaluation of a run is the best, by `run.keep_best`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rlsys.config import Config
+from rlsys.errors import InputError
+
+_LOWER_IS_BETTER = re.compile(r"eval/(loss|mae|mse|lpips|truncated|unscored|timed_out|unfinished_images)(@\d+)?")
+
+
+def best_metric(config: Config) -> str | None:
+    """Returns the metric by which the best model is kept, or None where none is."""
+    chosen = config.run.keep_best
+    if chosen == "auto":
+        return None if not config.data.eval else "eval/reward" if config.rewards else "eval/loss"
+    if chosen is not None and not (config.data.eval and chosen.startswith("eval/")):
+        raise InputError(
+            f"run.keep_best: must be auto, null, or with data.eval a metric such as eval/reward, not {chosen}"
+        )
+    return chosen
+
+
+def is_new_best(config: Config, row: Mapping[str, Any], best: Mapping[str, Any] | None) -> bool:
+    """Whether an evaluated row of metrics beats the `best` so far. Of equal ones, the earlier stays."""
+    metric = best_metric(config)
+    if metric not in row and config.run.keep_best not in ("auto", None):
+        known = ", ".join(key for key in row if key.startswith("eval/"))
+        raise InputError(f"run.keep_best: the evaluation has no {metric}; it has {known}")
+    if metric is None or row.get(metric) is None:
+        return False
+    if best is None or best["metric"] != metric:
+        return True
+    return row[metric] < best["value"] if _LOWER_IS_BETTER.fullmatch(metric) else row[metric] > best["value"]
