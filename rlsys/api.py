@@ -1,8 +1,9 @@
 """What the commands do, as functions. The heavy libraries are imported once a config has been read."""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +16,7 @@ from rlsys.config.secrets import hiding_secrets, texts_to_hide
 from rlsys.errors import InputError
 from rlsys.extras import importing
 from rlsys.model_files import model_fingerprints
+from rlsys.redaction import RedactedStream
 from rlsys.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -89,7 +91,12 @@ def export(
 def _planned(source: ConfigSource, *, workers: bool) -> Iterator["Plan"]:
     config = reload_config(source) if isinstance(source, Config) else load_config(source)
     early = workers and is_embedded(config.cluster.address)  # it starts on other cores, while this one imports
-    with hiding_secrets(texts_to_hide(config)), embedded_ray() if early else nullcontext():
+    with (
+        hiding_secrets(texts_to_hide(config)),
+        redirect_stdout(RedactedStream(sys.stdout)),
+        redirect_stderr(RedactedStream(sys.stderr)),
+        embedded_ray() if early else nullcontext(),
+    ):
         with importing():
             import_module("rlsys.running")
         from rlsys.plan import make_plan

@@ -2,8 +2,9 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TextIO
 from urllib.parse import quote, quote_plus, unquote
 
 HIDDEN = "<secret>"
@@ -35,6 +36,26 @@ def redact(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [redact(item) for item in value]
     return _Filter.pattern.sub(HIDDEN, value) if isinstance(value, str) else value
+
+
+class RedactedStream:
+    """Standard output or error behind the filter, for what users' functions print."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(redact(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def guard_worker(secrets: Iterable[str]) -> None:
+    """Has a worker's process hide these texts for the rest of its life, also in what it prints."""
+    set_secrets(secrets)
+    sys.stdout, sys.stderr = RedactedStream(sys.stdout), RedactedStream(sys.stderr)
 
 
 def _spellings(secret: str) -> set[str]:

@@ -20,7 +20,7 @@ from rlsys.errors import InputError
 from rlsys.extras import importing
 from rlsys.functions import search_also
 from rlsys.outcomes import completions_of
-from rlsys.redaction import set_secrets
+from rlsys.redaction import guard_worker
 from rlsys.trajectory import Group, Pixels, Prompt, Request
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class _Actor:
             )
         search_also(*surroundings.search_path)
         os.environ.update(surroundings.environment)
-        set_secrets(surroundings.secrets | credentials_in_environment())
+        guard_worker(surroundings.secrets | credentials_in_environment())
         return Site(ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))
 
     def use_threads(self, threads: int) -> None:

@@ -24,8 +24,8 @@ _RULES = {
     ),
     "policy/logprob_gap": (
         0.1,
-        "sampler and learner disagree by {:.2g} in log-probability on the same weights, which biases the gradient; "
-        "set algorithm.importance_cap, or model.precision=fp32",
+        "sampler and learner disagree by {:.2g} in log-probability on the same weights, which algorithm.importance_cap "
+        "corrects only in part; set model.precision=fp32",
     ),
 }
 

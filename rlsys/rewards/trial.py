@@ -22,7 +22,7 @@ from rlsys.episodes import read_clip
 from rlsys.errors import InputError, RunError
 from rlsys.files import write_json
 from rlsys.functions import search_also
-from rlsys.redaction import known_secrets, set_secrets
+from rlsys.redaction import guard_worker, known_secrets
 from rlsys.rewards.arguments import Offer
 from rlsys.rewards.function import Reward
 from rlsys.trajectory import TEXT, Group, Prompt, Response, Segment, Trajectory
@@ -106,7 +106,7 @@ def _score_offers(folder: str) -> None:
     """What the process does."""
     search_path, secrets, config, index, offers = pickle.load(sys.stdin.buffer)
     search_also(*search_path)
-    set_secrets(secrets)
+    guard_worker(secrets)
 
     def report(number: int, result: dict[str, Any]) -> None:
         sys.stdout.flush()  # what the reward printed

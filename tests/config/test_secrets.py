@@ -113,7 +113,9 @@ def test_a_secret_that_an_earlier_release_stored_is_neither_compared_nor_shown(c
 )
 def test_no_error_shows_one(configure, anything, tmp_path, capfd, override):
     (tmp_path / "job.yaml").write_text(to_yaml(configure()))
-    (tmp_path / "loud.py").write_text("def g(key): raise ValueError(f'{key!r} {key.strip()}' + 'a' * 272 + key)")
+    (tmp_path / "loud.py").write_text(
+        "def g(key): print(key); raise ValueError(f'{key!r} {key.strip()}' + 'a' * 272 + key)"
+    )
     assert main(["check", str(tmp_path / "job.yaml"), override.replace("MINE", f"{tmp_path}/loud.py")]) == 2
     printed = "".join(capfd.readouterr())
     assert "error: " in printed and "s3" not in printed.replace(str(tmp_path), "")
