@@ -59,11 +59,6 @@ class RunConfig:
 class ModelConfig:
     # A model is recognised by content, so its path may change.
     path: str = option(REQUIRED, "A hub name, or a folder with safetensors weights.", may_change=True)
-    revisions: dict[str, str] = option(
-        dict,
-        "A branch, tag or commit by hub name, for the policy and reward models. A run keeps the commits of its start.",
-        may_change=True,
-    )
     kind: Literal["auto", "text", "vision_language", "interleaved", "world"] = option(
         "auto", "What the policy reads and makes. `auto` goes by the model's folder, and by the sections that are set."
     )
@@ -87,6 +82,11 @@ class ModelConfig:
     )
     train_vision: bool = option(False, "Train a vision-language model's tower too: its encoder and projection.")
     image_processor: dict[str, Any] = option(dict, "Settings of its image processor, as `do_image_splitting: false`.")
+    revisions: dict[str, str] = option(
+        dict,
+        "A branch, tag or commit by hub name, for the policy and reward models. A run keeps the commits of its start.",
+        may_change=True,
+    )
 
     def folder(self) -> Path:
         """Returns the folder with the model's files. A hub model that is not in the cache is fetched first."""

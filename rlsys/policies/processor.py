@@ -61,6 +61,9 @@ class Processor(Tokenizer):
     ) -> np.ndarray:
         """Each image's positions get ids that name it. Raises ValueError with the cause."""
         text = self._marked(content, len(pictures), template_args)
+        mark = str(self._processor.image_token)
+        if text.replace(encoding.BREAK, "").count(mark) > text.count(mark):
+            raise ValueError(f"a message holds the model's image token; write {TAG} where an image goes")
         if not pictures:
             tokens = np.array(self.encode(text, {}), np.int64)
             if np.isin(tokens, self.banned_ids).any():
