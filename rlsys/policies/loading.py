@@ -15,7 +15,7 @@ from rlsys.policies.lora import Adapters
 from rlsys.policies.model_config import whole_config
 from rlsys.policies.onednn import route_linears
 from rlsys.policies.policy import Policy
-from rlsys.policies.probes import check_head, check_images, share_prefixes
+from rlsys.policies.probes import probe
 from rlsys.policies.processor import Processor
 from rlsys.policies.tokenizer import Tokenizer
 from rlsys.policies.vision_language import VisionLanguagePolicy
@@ -27,12 +27,9 @@ def load_policy(config: Config) -> Policy:
     policy = read_policy(config, compute_type(config))
     policy.move(device)
     route_linears(policy)
+    probe(policy, share=model.share_prefixes)
+    # After the probes, which would have float32 kernels compiled that nothing else uses.
     policy.compiles = model.compile and device.type == "cuda"
-    check_head(policy)
-    if isinstance(policy, VisionLanguagePolicy):
-        check_images(policy, share=model.share_prefixes)
-    else:
-        share_prefixes(policy, wanted=model.share_prefixes)
     if model.train_vision and policy.separate_because and config.cluster.learner.workers > 1:
         raise InputError(
             f"model.train_vision: needs shared prefixes, or one learner rank, and {policy.separate_because}"

@@ -12,6 +12,7 @@ from rlsys.data.dataset import demonstration
 from rlsys.learner.storage import export_model
 from rlsys.plan import make_plan
 from rlsys.policies import vision_language
+from rlsys.rollout.worker import RolloutWorker
 from tests import plain, seeing, tiny
 from tests.local import LocalJob, requests_for
 from tests.ranks import on_two_ranks
@@ -74,6 +75,14 @@ def test_log_probabilities_and_gradients_are_the_whole_models(configure_seeing, 
         if separate
         else job.rollout.engine.policy.shares_prefixes
     )
+
+
+@pytest.mark.parametrize("architecture", ["idefics3", "qwen2_vl", "qwen3_vl", "gemma3"])
+def test_the_probe_with_an_image_passes_in_bf16_and_leaves_a_model_that_runs_in_bf16(configure_seeing, architecture):
+    plan = make_plan(configure_seeing(architecture, "model.precision=bf16"))
+    rollout = RolloutWorker(plan.config)
+    assert rollout.engine.policy.shares_prefixes == (architecture != "gemma3")
+    assert rollout.generate(requests_for(plan.train[:1]))[0].trajectories
 
 
 def two_ranks(rendezvous, configs):

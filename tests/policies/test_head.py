@@ -40,17 +40,18 @@ def test_chunks_give_what_whole_logits_give(monkeypatch, factors, classes, softc
 
 
 class PeakMemory(TorchDispatchMode):
-    """The most bytes that the tensors made inside it held at once."""
+    """The most bytes that the tensors made inside it held at once. Views of `ignored` tensors do not count."""
 
-    def __init__(self):
+    def __init__(self, ignored=()):
         super().__init__()
+        self.ignored = {tensor.untyped_storage().data_ptr() for tensor in ignored}
         self.live, self.peak = {}, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
             reference = torch.multiprocessing.reductions.StorageWeakRef(storage)
-            self.live[reference] = storage.nbytes()
+            self.live[reference] = 0 if storage.data_ptr() in self.ignored else storage.nbytes()
         self.live = {reference: size for reference, size in self.live.items() if not reference.expired()}
         self.peak = max(self.peak, sum(self.live.values()))
         return result

@@ -7,9 +7,12 @@ from rlsys import InputError
 from rlsys.config.schema import Config, ModelConfig
 from rlsys.objectives import score_logits
 from rlsys.policies import tree_attention
-from rlsys.policies.loading import load_policy
+from rlsys.policies.loading import load_policy, read_policy
+from rlsys.policies.probes import probe
+from rlsys.policies.upcasting import Float32Arithmetic
 from rlsys.trajectory import TEXT
 from tests import plain, tiny
+from tests.policies.test_head import PeakMemory
 
 
 def trajectories():
@@ -75,7 +78,7 @@ def test_activation_checkpointing_keeps_less(model):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("change", [lambda x: 30 * (x / 30).tanh(), lambda x: x / 2])
+@pytest.mark.parametrize("change", [lambda x: 30 * (x / 30).tanh(), lambda x: x * 0.92, lambda x: x * 0.995])
 def test_an_unknown_head_is_refused(model, monkeypatch, precision, change):
     forward = transformers.LlamaForCausalLM.forward
 
@@ -89,8 +92,35 @@ def test_an_unknown_head_is_refused(model, monkeypatch, precision, change):
         load_policy(Config(model=ModelConfig(str(model()), precision=precision)))
 
 
-def test_mixing_outside_attention_is_noticed(model, monkeypatch):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_slight_mixing_outside_attention_is_noticed(model, monkeypatch, precision):
     mlp = transformers.models.llama.modeling_llama.LlamaMLP
     forward = mlp.forward
-    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x.cumsum(1)))
-    assert "differ" in load_policy(Config(model=ModelConfig(str(model())))).separate_because
+    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x + 0.005 * x.cumsum(1)))
+    assert "differ" in load_policy(Config(model=ModelConfig(str(model()), precision=precision))).separate_because
+
+
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, *tiny.SEPARATE])
+def test_probes_judge_a_bf16_model_as_in_float32_and_leave_it_as_it_was(model, architecture):
+    config = Config(model=ModelConfig(str(model(architecture)), precision="bf16"))
+    policy, stored = load_policy(config), read_policy(config, torch.bfloat16)
+    assert policy.shares_prefixes == (architecture in tiny.ARCHITECTURES), policy.separate_because
+    for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
+        torch.testing.assert_close(dict(tensors(policy)), dict(tensors(stored)), rtol=0, atol=0)
+
+
+def test_float32_arithmetic_is_that_of_the_converted_model(model):
+    stock, tokens = plain.load(model()).bfloat16(), torch.tensor([[0, 4, 5, 6]])
+    with torch.no_grad():
+        with Float32Arithmetic():
+            logits = stock(tokens).logits
+        torch.testing.assert_close(logits, stock.float()(tokens).logits)
+
+
+def test_probes_hold_one_layers_matrix_in_float32_and_never_the_embedding(model):
+    folder = model(vocab_size=20_000, hidden_size=256, intermediate_size=1024, tie_word_embeddings=False)
+    policy = read_policy(Config(model=ModelConfig(str(folder))), torch.bfloat16)
+    weights = sum(parameter.nbytes for parameter in policy.parameters())
+    with PeakMemory(ignored=policy.parameters()) as memory:
+        probe(policy, share=True)
+    assert 256 * 1024 * 4 < memory.peak < weights / 4
