@@ -11,5 +11,5 @@ data:
 rewards: [{fn: "rlsys.examples.gsm8k:boxed_number"}]
 rollout: {group_size: 8, max_new_tokens: 512}
 lora: {rank: 32}
-algorithm: {name: grpo, importance_cap: 2.0}  # for the gap between vLLM's bf16 and the learner's
+algorithm: {name: grpo}
 optimizer: {lr: 1.0e-5}

@@ -10,7 +10,7 @@ data:
   chat_template_args: {enable_thinking: false}
 rewards: [{fn: "rlsys.examples.gsm8k:boxed_number"}]
 rollout: {engine: vllm, group_size: 8, max_new_tokens: 1024, units_per_worker: 1}
-algorithm: {name: grpo, importance_cap: 2.0}
+algorithm: {name: grpo}
 optimizer: {lr: 1.0e-6}
 cluster:
   colocate: true

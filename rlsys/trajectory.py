@@ -195,6 +195,7 @@ class Group:
     diagnostics: Mapping[str, Any] = field(default_factory=dict)  # plain numbers and lists
     biased: bool = False  # the recorded log-probabilities are not those of whatever chose the trajectories
     pixels: Pixels | None = None  # for rewards alone
+    exact_logprobs: bool = True  # from the learner's own code in float32, as against bf16 or vLLM
 
 
 # What the reference says of a group. For each trajectory and kind, one row a step, segment by segment:

@@ -72,11 +72,14 @@ class Trainer:
         self.model, self.reference = load_for(config), load_for(config).requires_grad_(False)
         self.parameters = {f"policy.model.{name}": p for name, p in self.model.named_parameters()}
         self.parameters |= {f"policy.instruction.{name}": p for name, p in self.model.cross.items()}
-        if self.algorithm.advantage == "gae":
-            self.parameters["value_head.weight"] = torch.zeros(1, self.model.config.hidden_size, requires_grad=True)
-            self.parameters["value_head.bias"] = torch.zeros(1, requires_grad=True)
         o = config.optimizer
         self.adam = torch.optim.AdamW(self.parameters.values(), o.lr, (o.beta1, o.beta2), o.eps, o.weight_decay)
+        if self.algorithm.advantage == "gae":
+            width, rate = self.model.config.hidden_size, self.algorithm.value_lr
+            weight, bias = torch.zeros(1, width, requires_grad=True), torch.zeros(1, requires_grad=True)
+            self.parameters |= {"value_head.weight": weight, "value_head.bias": bias}
+            rate = {"auto": 0.1 / width, "policy": o.lr}.get(rate, rate)
+            self.adam.add_param_group({"params": [weight, bias], "lr": rate})
 
     def state(self):
         return {
@@ -143,18 +146,22 @@ class Trainer:
     def _losses(self, trajectory, advantage, old, sampler, old_values):
         a, temperature = self.algorithm, self.config.rollout.temperature
         every, chosen, hidden = forward(self.model, trajectory, temperature)
-        loss = -self._surrogate(chosen, old, advantage)
-        if a.importance_cap:
-            loss = loss * (old - sampler).exp().clamp(max=a.importance_cap)
-        if a.regularizer not in (None, "none"):
-            loss = loss + a.regularizer_coef * ((chosen - old) ** 2 if a.regularizer == "k2" else -chosen)
+        penalty = 0.0
         if a.reference.beta:
             reference_every, reference_chosen, _ = forward(self.reference, trajectory, temperature)
             d, name = reference_chosen - chosen, a.reference.divergence
             sampled = {"k1": -d, "k2": d**2 / 2, "k3": d.exp() - d - 1}
             divergence = sampled[name] if name in sampled else full_divergence(name, every, reference_every)
-            loss = loss + a.reference.beta * divergence
-        loss = loss + a.entropy_coef * (every.exp() * every).sum(-1)
+            penalty = a.reference.beta * divergence
+        shaped = advantage
+        if a.reference.beta and a.reference.divergence == "k1":
+            shaped, penalty = advantage - penalty.detach(), 0.0
+        loss = -self._surrogate(chosen, old, shaped)
+        if a.importance_cap not in (None, "auto"):  # this trainer is float32, and so are the samplers beside it
+            loss = loss * (old - sampler).exp().clamp(max=a.importance_cap)
+        if a.regularizer not in (None, "none"):
+            loss = loss + a.regularizer_coef * ((chosen - old) ** 2 if a.regularizer == "k2" else -chosen)
+        loss = loss + penalty + a.entropy_coef * (every.exp() * every).sum(-1)
         if old_values is not None:
             values, returns = self._values(hidden), advantage + old_values
             error = (values - returns) ** 2
@@ -170,7 +177,7 @@ class Trainer:
             return advantage * ratio ** a.surrogate_args["power"]
         if a.surrogate == "rec":
             ratio = ratio.detach()
-            inside = ratio <= 1 + a.epsilon_high if advantage >= 0 else ratio >= 1 - a.epsilon_low
+            inside = torch.where(advantage >= 0, ratio <= 1 + a.epsilon_high, ratio >= 1 - a.epsilon_low)
             weight = {"none": 1, "importance_sampling": ratio, "advantage": (advantage / a.temp).exp()}[a.weight]
             return advantage * weight * chosen * {"none": 1, "one-side": inside}[a.clip_mode]
         if a.ratio == "trajectory":

@@ -16,7 +16,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "grpo": _JSD,
     "dr_grpo": {"advantage": "group_centered", "reduction": "constant"},
     "gspo": {"ratio": "trajectory"},
-    "rloo": {"advantage": "leave_one_out"},
+    "rloo": {"advantage": "leave_one_out", "reduction": "constant"},
     "ppo": {"advantage": "gae", "reduction": "token", "value_clip": 0.2, **_JSD},
     "reinforce": _REC,
     "rec": {**_REC, "clip_mode": "one-side"},
@@ -41,8 +41,10 @@ OWNED: dict[tuple[str, str], dict[str, Any]] = {
         "epsilon_low_prime": 0.6,
         "epsilon_high_prime": 2.0,
     },
-    ("advantage", "gae"): {"gamma": 1.0, "gae_lambda": 0.95, "value_coef": 0.5, "value_clip": None},
+    ("advantage", "gae"): {"gamma": 1.0, "gae_lambda": 1.0, "value_coef": 0.5, "value_clip": None, "value_lr": "auto"},
 }
+# The defaults with `ratio: trajectory`, from GSPO's paper. A mean of log-ratios almost never leaves a band of 0.2.
+_GSPO_CLIPS = {"clip_low": 3e-4, "clip_high": 4e-4}
 
 
 @dataclass
@@ -71,7 +73,12 @@ class AlgorithmConfig:
     )
     reference: ReferenceConfig = field(default_factory=ReferenceConfig)
     entropy_coef: float = option(0.0, "The weight of an entropy bonus.", at_least=0)
-    importance_cap: float | None = option(None, "Weigh by learner/sampler probability, cut off at this.", at_least=1)
+    importance_cap: int | float | Literal["auto"] | None = option(
+        "auto",
+        "Weigh by learner/sampler probability, cut off at this. `auto`: 2 for sampling with bf16 or vLLM, else off. "
+        "null: off.",
+        at_least=1,
+    )
     skip_truncated: bool = option(False, "Leave truncated completions out of the advantages and the loss.")
     mini_batches: int = option(1, "Updates in one pass over a batch, each on its share of the groups.", at_least=1)
     epochs: int = option(1, "Passes over a batch.", at_least=1)
@@ -79,7 +86,9 @@ class AlgorithmConfig:
     clip_low: float | None = option(None, "The ratio is clipped below 1 minus this.", at_least=0, below=1)
     clip_high: float | None = option(None, "The ratio is clipped above 1 plus this.", at_least=0)
     dual_clip: float | None = option(None, "With a negative advantage, the ratio counts up to this.", above=1)
-    ratio: Literal["factor", "trajectory"] | None = option(None, "One ratio a factor, or one a trajectory (GSPO).")
+    ratio: Literal["factor", "trajectory"] | None = option(
+        None, "One ratio a factor, or one a trajectory (GSPO), which also takes `gspo`'s default clips."
+    )
 
     clip_mode: Literal["none", "one-side", "two-side", "ring"] | None = option(None, "Which factors are masked.")
     weight: Literal["none", "importance_sampling", "advantage"] | None = option(None, "What weighs each factor.")
@@ -95,6 +104,9 @@ class AlgorithmConfig:
     gae_lambda: float | None = option(None, "GAE's lambda.", at_least=0, at_most=1)
     value_coef: float | None = option(None, "The value loss's weight.", at_least=0)
     value_clip: float | None = option(None, "How far a value may move in one batch; null for no limit.", above=0)
+    value_lr: int | float | Literal["auto", "policy"] | None = option(
+        None, "The value head's peak learning rate. `auto`: 0.1 / its width. `policy`: `optimizer.lr`.", at_least=0
+    )
 
     @property
     def supervised(self) -> bool:
@@ -131,6 +143,10 @@ def complete_algorithm(algorithm: AlgorithmConfig) -> None:
             raise InputError(f"algorithm.{part}: {chosen!r} is not one of {', '.join(built_in)}, nor file.py:function")
         if chosen in built_in and getattr(algorithm, f"{part}_args"):
             raise InputError(f"algorithm.{part}_args: only your own function takes these, and {chosen} is built in")
+    if algorithm.surrogate == "clipped" and algorithm.ratio == "trajectory":
+        for key, clip in _GSPO_CLIPS.items():
+            if getattr(algorithm, key) is None:
+                setattr(algorithm, key, clip)
     for (part, choice), options in OWNED.items():
         chosen = getattr(algorithm, part)
         for key, default in options.items():

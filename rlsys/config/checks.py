@@ -155,7 +155,10 @@ def _check_behaviour(config: Config) -> None:
             RolloutConfig(**{k: getattr(rollout, k) for k in ("proposer", "tie_retries", "temperature")}),
             why,
         )
-    corrections = {"importance_cap": algorithm.importance_cap, "weight": algorithm.weight == "importance_sampling"}
+    corrections = {
+        "importance_cap": algorithm.importance_cap not in (None, "auto"),
+        "weight": algorithm.weight == "importance_sampling",
+    }
     for key, wanted in corrections.items():
         if wanted and (rollout.searches or algorithm.supervised):
             source = "given steps have" if algorithm.supervised else f"the proposer {rollout.proposer} has"

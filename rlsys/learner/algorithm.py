@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,8 @@ from rlsys.functions import load_function, what_it_raised
 from rlsys.seeding import Stream, stream_seed
 from rlsys.waiting import Overdue, call_within
 
+_AUTO_IMPORTANCE_CAP = 2.0
+
 
 class Algorithm:
     def __init__(self, config: Config) -> None:
@@ -28,14 +31,22 @@ class Algorithm:
         if not (self.has_critic or settings.supervised):
             self._group_advantage = _function(settings, "advantage", arguments=1)
         self._surrogate = _function(settings, "surrogate", arguments=3)
-        self.objective = objectives.Objective(
+        self._samples = not (settings.supervised or config.rollout.searches)
+        self._objective = objectives.Objective(
             self._surrogate,
             beta=settings.reference.beta,
             entropy_coef=settings.entropy_coef,
-            importance_cap=settings.importance_cap,
             value_coef=settings.value_coef or 0.0,
             value_clip=settings.value_clip,
+            divergence_in_advantage=settings.reference.divergence == "k1",
         )
+
+    def objective(self, *, exact_logprobs: bool) -> objectives.Objective:
+        """Returns a batch's objective. `exact_logprobs`: whether sampler and learner ran the same code in float32."""
+        cap = self.config.importance_cap
+        if cap == "auto":
+            cap = _AUTO_IMPORTANCE_CAP if self._samples and not exact_logprobs else None
+        return replace(self._objective, importance_cap=cap)
 
     @property
     def needs_advantage(self) -> bool:

@@ -56,9 +56,17 @@ class ZeroEngine:
     """All methods are collective: every rank calls them, in the same order."""
 
     def __init__(
-        self, module: nn.Module, external: Sequence[Tensor], config: OptimizerConfig, layout: LearnerConfig
+        self,
+        module: nn.Module,
+        value_head: nn.Module | None,
+        external: Sequence[Tensor],
+        config: OptimizerConfig,
+        layout: LearnerConfig,
     ) -> None:
-        """`external` are the parameters that `module.forward` reads outside the modules that own them."""
+        """`value_head` is the part of `module` that has a learning rate of its own.
+
+        `external` are the parameters that `module.forward` reads outside the modules that own them.
+        """
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self.shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
@@ -70,10 +78,10 @@ class ZeroEngine:
 
         # DeepSpeed clips and skips non-finite gradients itself, except in plain float32 data parallelism.
         guarded = stage == 0 and self.dtype == torch.float32
-        # One parameter group: with more, DeepSpeed gives access to the moments of the first alone.
+        groups = _parameter_groups(self._parameters, value_head)
         optimizer = partial(_GuardedAdamW, max_grad_norm=config.max_grad_norm) if guarded else torch.optim.AdamW
         self._adam = optimizer(
-            list(self._parameters.values()),
+            [{"params": list(group.values())} for group in groups],
             betas=(config.beta1, config.beta2),
             eps=config.eps,
             weight_decay=config.weight_decay,
@@ -86,7 +94,9 @@ class ZeroEngine:
             for parameter in external:
                 deepspeed.zero.register_external_parameter(module, parameter)
         # At stage 0 the optimiser holds one whole master tensor a parameter, in the order that it was given them.
-        self._masters = dict(zip(self.shapes, self._adam.param_groups[0]["params"], strict=True)) if stage == 0 else {}
+        names = [name for group in groups for name in group]
+        self._masters = dict(zip(names, _optimized(self._adam), strict=True)) if stage == 0 else {}
+        self._must_link_moments = stage in (1, 2) and len(groups) > 1
 
     def forward(self, *inputs: Any) -> Tensor:
         return self._engine(*inputs)
@@ -95,11 +105,16 @@ class ZeroEngine:
         """`loss` is this rank's part of a sum, and DeepSpeed takes the mean over ranks."""
         self._engine.backward(loss * self.ranks)
 
-    def step(self, lr: float) -> float | None:
+    def step(self, lr: float, value_lr: float = 0.0) -> float | None:
         """Applies what has accumulated. Returns the gradient's norm before clipping, or None for a skipped update."""
-        self._adam.param_groups[0]["lr"] = lr
+        for group, rate in zip(self._adam.param_groups, (lr, value_lr), strict=False):
+            group["lr"] = rate
         self._engine.step()
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+        if not self._engine.was_step_applied():
+            return None
+        if self._must_link_moments:
+            self._link_moments()
+        return float(self._engine.get_global_grad_norm())
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""
@@ -156,6 +171,15 @@ class ZeroEngine:
         held = [list(self._engine.module.parameters()), vars(self._adam), vars(self._engine.optimizer)]
         return Parked(held, self._device)
 
+    def _link_moments(self) -> None:
+        """Lets `read` and `write` reach the moments of every group.
+
+        DeepSpeed links them to the parameters once, after the first group's first step, when the second has none yet.
+        """
+        self._engine.optimizer._hp_optimizer_states_linked = False
+        self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+        self._must_link_moments = False
+
     def _whole(self, name: str, state: str) -> Tensor:
         master = self._masters[name]
         return master.detach() if state == "weights" else self._adam.state[master][state]
@@ -177,6 +201,23 @@ class ZeroEngine:
         return settings | ({"data_types": {"grad_accum_dtype": "fp32"}} if self._stage else {})
 
 
+def _parameter_groups(
+    parameters: dict[str, nn.Parameter], value_head: nn.Module | None
+) -> list[dict[str, nn.Parameter]]:
+    """Returns the policy's parameters by name, and then the value head's if there is one."""
+    if value_head is None:
+        return [parameters]
+    in_head = set(value_head.parameters())
+    return [
+        {name: parameter for name, parameter in parameters.items() if parameter not in in_head},
+        {name: parameter for name, parameter in parameters.items() if parameter in in_head},
+    ]
+
+
+def _optimized(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
 class _GuardedAdamW(torch.optim.AdamW):
     """Clips, and skips a non-finite gradient. DeepSpeed reads `overflow` and `_global_grad_norm` after a step."""
 
@@ -186,7 +227,7 @@ class _GuardedAdamW(torch.optim.AdamW):
         self.overflow, self._global_grad_norm = False, 0.0
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        parameters = self.param_groups[0]["params"]
+        parameters = _optimized(self)
         for unused in (p for p in parameters if p.grad is None):
             unused.grad = torch.zeros_like(unused)  # as at the other stages, where its moments decay
         # Row by row: a float32 sum over a whole matrix is inexact, and a float64 copy of one is slow.

@@ -29,10 +29,10 @@ class Lesson:
 
 
 class LearnerModule(nn.Module):
-    def __init__(self, policy: Policy, config: Config, objective: Objective, *, critic: bool) -> None:
+    def __init__(self, policy: Policy, config: Config, *, critic: bool) -> None:
         super().__init__()
         self.policy = policy
-        self._objective = objective
+        self._needs_entropy = bool(config.algorithm.entropy_coef)
         self._temperature = config.rollout.temperature
         self._divergence = config.algorithm.reference.divergence
         heads = policy.heads()
@@ -65,9 +65,16 @@ class LearnerModule(nn.Module):
         return torch.stack(results).sum()
 
     def loss(
-        self, lessons: dict[str, Lesson], statistics: Statistics, kind: str, head: Head, hidden: Tensor, values: Tensor
+        self,
+        objective: Objective,
+        lessons: dict[str, Lesson],
+        statistics: Statistics,
+        kind: str,
+        head: Head,
+        hidden: Tensor,
+        values: Tensor,
     ) -> Tensor:
-        """The `work` of a training pass, once its first two arguments are bound."""
+        """The `work` of a training pass, once its first three arguments are bound."""
         lesson = lessons[kind]
 
         def chunk_loss(rows: slice, logits: Tensor) -> Tensor:
@@ -78,14 +85,14 @@ class LearnerModule(nn.Module):
             statistics.pool("policy/logprob_gap", (first - targets.sampler_logprobs).abs().mean(-1))
             statistics.pool("policy/logprob", first.mean(-1))
             statistics.pool(f"{kind}/logprob", first)
-            return self._objective.policy_loss(scores, targets, statistics, kind)
+            return objective.policy_loss(scores, targets, statistics, kind)
 
         loss = head.loss(hidden, chunk_loss)
-        return loss if values is None else loss + self._objective.critic_loss(values, lesson.targets, statistics)
+        return loss if values is None else loss + objective.critic_loss(values, lesson.targets, statistics)
 
     def _score(self, kind: str, logits: Tensor, choices: Tensor, reference: Tensor | None) -> StepScores:
-        entropy, payload = bool(self._objective.entropy_coef), self._payloads[kind]
-        score = partial(self._score_logits, logits, choices, entropy=entropy)
+        payload = self._payloads[kind]
+        score = partial(self._score_logits, logits, choices, entropy=self._needs_entropy)
         if reference is None:
             return score()
         if payload is Payload.LOGPROBS:

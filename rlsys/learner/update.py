@@ -13,7 +13,7 @@ from rlsys.learner.algorithm import Algorithm
 from rlsys.learner.engine import ZeroEngine
 from rlsys.learner.module import LearnerModule, Lesson
 from rlsys.learner.shares import Example
-from rlsys.objectives import Statistics, StepTargets, gae, trajectory_means
+from rlsys.objectives import Objective, Statistics, StepTargets, gae, trajectory_means
 from rlsys.policies.head import Head
 from rlsys.policies.packing import MicroBatch
 from rlsys.trajectory import Group, ReferenceScores
@@ -67,14 +67,15 @@ class Update:
         if stale:
             self._retarget(old_logprobs={kind: table.sampler_logprobs for kind, table in self._packed.tables.items()})
 
-    def accumulate(self, *, moved: bool) -> Statistics:
+    def accumulate(self, objective: Objective, *, moved: bool) -> Statistics:
         """Runs forward and backward. `moved` says whether the weights differ from those of the old policy."""
         if self._algorithm.config.ratio == "trajectory":
             self._retarget(trajectory_log_ratios=self._trajectory_log_ratios(moved))
         statistics = Statistics()
         for micro in self._micro_batches:
             lessons = {kind: self._lesson(kind, rows) for kind, rows in micro.rows.items()}
-            self._engine.backward(self._engine.forward(micro, partial(self._module.loss, lessons, statistics)))
+            loss = self._engine.forward(micro, partial(self._module.loss, objective, lessons, statistics))
+            self._engine.backward(loss)
         return statistics
 
     def mean_advantages(self) -> list[float]:

@@ -14,7 +14,7 @@ from rlsys.errors import InputError, RunError
 from rlsys.files import Digests
 from rlsys.learner.algorithm import Algorithm
 from rlsys.learner.engine import STATES, Rendezvous, ZeroEngine, join_ranks
-from rlsys.learner.learning_rate import learning_rate
+from rlsys.learner.learning_rate import learning_rate, value_learning_rate
 from rlsys.learner.module import LearnerModule
 from rlsys.learner.shares import Example, Share, owned
 from rlsys.learner.storage import POLICY, PartWriter, part_files, read_part
@@ -43,8 +43,10 @@ class LearnerWorker:
         if config.model.activation_checkpointing:
             self.policy.checkpoint_activations()
         join_ranks(rendezvous, self.policy.device)
-        self.module = LearnerModule(self.policy, config, self._algorithm.objective, critic=self._algorithm.has_critic)
-        self.engine = ZeroEngine(self.module, self.policy.head_parameters(), config.optimizer, config.cluster.learner)
+        self.module = LearnerModule(self.policy, config, critic=self._algorithm.has_critic)
+        self.engine = ZeroEngine(
+            self.module, self.module.value_head, self.policy.head_parameters(), config.optimizer, config.cluster.learner
+        )
         self._counters = Counters()
         shapes, size = self.engine.shapes, self.engine.dtype.itemsize
         self.buckets = plan_buckets({name: s.numel() * size for name, s in shapes.items() if name.startswith(POLICY)})
@@ -64,20 +66,21 @@ class LearnerWorker:
         for update in updates:
             update.prepare(stale=stale, alone=len(updates) * algorithm.config.epochs == 1)
 
-        lr = learning_rate(self._config.optimizer, batch, self._config.run.steps)
+        objective = algorithm.objective(exact_logprobs=self._has_exact_logprobs(groups.values()))
+        rates = self._learning_rates(batch)
         summaries, norms = [], []
         for number, update in enumerate(updates * algorithm.config.epochs):
             statistics = Statistics()
-            for totals in self.engine.gather(update.accumulate(moved=stale or number > 0).totals()):
+            for totals in self.engine.gather(update.accumulate(objective, moved=stale or number > 0).totals()):
                 statistics.merge(totals)
             summaries.append(statistics.summary())
-            norms.append(self._step(lr))
+            norms.append(self._step(rates))
         self._counters.version += 1
 
         advantages: Advantages = {}
         for update in updates if algorithm.has_critic else ():
             advantages |= zip(((e.slot, e.member) for e in update.examples), update.mean_advantages(), strict=True)
-        metrics = _metrics(summaries, norms, len(updates)) | {"lr": lr}
+        metrics = _metrics(summaries, norms, len(updates)) | rates
         if algorithm.config.supervised:
             del metrics["policy/logprob_gap"]  # there is no sampler
         return metrics, advantages
@@ -137,8 +140,23 @@ class LearnerWorker:
         budget = self._config.model.micro_batch_tokens
         return Update(self.module, self.engine, self._algorithm, examples, groups, references, budget)
 
-    def _step(self, lr: float) -> float | None:
-        norm, counters = self.engine.step(lr), self._counters
+    def _has_exact_logprobs(self, groups: Iterable[Group]) -> bool:
+        """Whether the whole batch is sampled and trained by the same code in float32. All ranks get one answer.
+
+        The config cannot tell, as each worker settles `auto` precision and engine on the hardware that it has.
+        """
+        exact = self.engine.dtype == torch.float32 and all(group.exact_logprobs for group in groups)
+        return all(self.engine.gather(exact))
+
+    def _learning_rates(self, batch: int) -> dict[str, float]:
+        """Returns the batch's `lr`, and with a critic its `value_lr`."""
+        rates = {"lr": learning_rate(self._config.optimizer, batch, self._config.run.steps)}
+        if self.module.value_head is not None:
+            rates["value_lr"] = value_learning_rate(self._config, self.module.value_head.in_features, batch)
+        return rates
+
+    def _step(self, rates: Mapping[str, float]) -> float | None:
+        norm, counters = self.engine.step(**rates), self._counters
         counters.updates += norm is not None
         counters.skipped_in_a_row = counters.skipped_in_a_row + 1 if norm is None else 0
         if counters.skipped_in_a_row >= self._config.optimizer.max_skipped_updates:
@@ -152,8 +170,8 @@ class LearnerWorker:
         """A step that moves nothing. It makes AdamW's state, and copies the master weights to the compute weights."""
         update = self._update([], {}, None)
         update.prepare(stale=False, alone=True)
-        update.accumulate(moved=False)
-        if self.engine.step(lr=0.0) is None:
+        update.accumulate(self._algorithm.objective(exact_logprobs=True), moved=False)
+        if self.engine.step(lr=0.0, value_lr=0.0) is None:
             raise InputError("model.path: the model's activations are not finite; its weights may be damaged")
         self.engine.set_update_count(self._counters.updates)
 

@@ -45,12 +45,16 @@ def score_logits(
 
 
 def sampled_divergence(logprobs: Tensor, reference_logprobs: Tensor, divergence: str = "k3") -> Tensor:
-    """An estimate of KL(policy, reference) from the chosen classes alone, shaped like `logprobs`."""
+    """An estimate of KL(policy, reference) from the chosen classes alone, shaped like `logprobs`.
+
+    The gradient of `k1` is that of the KL which it estimates: k1 times the gradient of `logprobs`.
+    """
     require_choice("divergence", divergence, SAMPLED_DIVERGENCES)
     require_shape(logprobs.shape, reference_logprobs=reference_logprobs)
     gap = precise(reference_logprobs.detach()) - precise(logprobs)
     if divergence == "k1":
-        return -gap
+        # The plain gradient of -gap has an expectation of 0, and would hold nothing back. The second factor is 1.
+        return -gap.detach() * (1 - (gap - gap.detach()))
     if divergence == "k2":
         return gap.square() / 2
     assert divergence == "k3"

@@ -31,7 +31,10 @@ class StepTargets:
 
 @dataclass(frozen=True)
 class Objective:
-    """-surrogate + beta x divergence - entropy_coef x entropy, and for a critic value_coef x its loss."""
+    """-surrogate + beta x divergence - entropy_coef x entropy, and for a critic value_coef x its loss.
+
+    With `divergence_in_advantage`, which is for k1, beta x divergence is taken from each factor's advantage instead.
+    """
 
     surrogate: Surrogate = clipped
     beta: float = 0.0
@@ -39,6 +42,7 @@ class Objective:
     importance_cap: float | None = None
     value_coef: float = 0.5
     value_clip: float | None = None
+    divergence_in_advantage: bool = False
 
     def __post_init__(self) -> None:
         for name in ("beta", "entropy_coef", "value_coef"):
@@ -57,18 +61,21 @@ class Objective:
         weights = targets.weights.detach().to(logprobs.dtype)
 
         def reduce(per_factor: Tensor | None, name: str) -> Tensor:
-            if per_factor is None:
-                raise ValueError(f"this objective has a term for {name}, but the scores do not hold it")
-            share = (per_factor.mean(-1) * weights).sum()
+            share = (_required(per_factor, name).mean(-1) * weights).sum()
             statistics.add(name, share)
             return share
 
-        terms = self._surrogate_terms(logprobs, targets, statistics, kind)
+        advantages = targets.advantages.detach().to(logprobs.dtype)[:, None].expand_as(logprobs)
+        if self.beta and self.divergence_in_advantage:
+            advantages = advantages - self.beta * _required(scores.divergence, "reference/divergence").detach()
+        terms = self._surrogate_terms(logprobs, advantages, targets, statistics, kind)
         loss = -reduce(terms.value, "loss/surrogate")
         if terms.penalty is not None:
             loss = loss + reduce(terms.penalty, "loss/regularizer")
         if self.beta:
-            loss = loss + self.beta * reduce(scores.divergence, "reference/divergence")
+            divergence = reduce(scores.divergence, "reference/divergence")
+            if not self.divergence_in_advantage:
+                loss = loss + self.beta * divergence
         if self.entropy_coef:
             loss = loss - self.entropy_coef * reduce(scores.entropy, "policy/entropy")
         statistics.add("loss/total", loss)
@@ -90,7 +97,7 @@ class Objective:
         return self.value_coef * share
 
     def _surrogate_terms(
-        self, logprobs: Tensor, targets: StepTargets, statistics: Statistics, kind: str
+        self, logprobs: Tensor, advantages: Tensor, targets: StepTargets, statistics: Statistics, kind: str
     ) -> SurrogateTerms:
         current = logprobs.detach()
         old = current if targets.old_logprobs is None else targets.old_logprobs.detach().to(current.dtype)
@@ -98,7 +105,6 @@ class Objective:
         if targets.trajectory_log_ratios is not None:
             # Every factor then has the trajectory's ratio, and the factors' gradients add up to that ratio's.
             baseline = current - targets.trajectory_log_ratios.detach().to(current.dtype)[:, None]
-        advantages = targets.advantages.detach().to(current.dtype)[:, None].expand_as(current)
         terms = self.surrogate(logprobs, baseline, advantages)
         if isinstance(terms, Tensor):
             terms = SurrogateTerms(terms)
@@ -130,6 +136,12 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, value_cli
         bounded = values.clamp(old_values - value_clip, old_values + value_clip)
         errors = torch.maximum(errors, (bounded - returns).square())
     return errors / 2
+
+
+def _required(per_factor: Tensor | None, name: str) -> Tensor:
+    if per_factor is None:
+        raise ValueError(f"this objective has a term for {name}, but the scores do not hold it")
+    return per_factor
 
 
 def _check(scores: StepScores, targets: StepTargets) -> None:

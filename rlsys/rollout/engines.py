@@ -17,6 +17,8 @@ from rlsys.trajectory import Request
 
 
 class Engine(Protocol):
+    exact_logprobs: bool  # whether it runs the learner's own code in float32
+
     def load(self, buckets: Iterable[Bucket]) -> None:
         """Takes a version of the weights, and forgets all that it computed with the last."""
 

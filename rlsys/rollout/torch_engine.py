@@ -24,6 +24,7 @@ class TorchEngine:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.policy = load_policy(config).requires_grad_(False)
+        self.exact_logprobs = self.policy.model.dtype == torch.float32
         pack_linears(self.policy)
         self.writer = self._writer()
 

@@ -31,7 +31,7 @@ class RolloutWorker:
         name, groups = self._config.proposer(evaluation=evaluation), []
         for request, made in zip(requests, self._source.propose(requests, evaluation=evaluation), strict=True):
             parts = made.trajectories, made.diagnostics, name != "sample", self._pixels(request, made)
-            groups.append(Group(request.prompt_id, self.version, name, *parts))
+            groups.append(Group(request.prompt_id, self.version, name, *parts, self.engine.exact_logprobs))
         return groups
 
     def rest(self) -> None:

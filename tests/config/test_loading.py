@@ -32,6 +32,23 @@ def test_a_key_beside_a_preset_overrides_just_that_key():
     assert with_reference == ["grpo", "ppo"]
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("name: grpo", {"importance_cap": "auto", "value_lr": None}),
+        ("importance_cap: null", {"importance_cap": None}),
+        ("name: gspo", {"clip_low": 3e-4, "clip_high": 4e-4}),
+        ("ratio: trajectory, clip_high: 0.1", {"clip_low": 3e-4, "clip_high": 0.1}),
+        ("name: gspo, ratio: factor", {"clip_low": 0.2, "clip_high": 0.2}),
+        ("name: ppo", {"gae_lambda": 1.0, "value_lr": "auto"}),
+        ("advantage: gae", {"gae_lambda": 1.0, "value_lr": "auto"}),
+    ],
+)
+def test_defaults_follow_the_part_that_is_chosen_under_any_preset(given, expected):
+    algorithm = load_config(MINIMAL, [f"algorithm={{{given}}}"]).algorithm
+    assert {key: getattr(algorithm, key) for key in expected} == expected
+
+
 def test_paths_are_relative_to_where_they_were_written(tmp_path, monkeypatch):
     (tmp_path / "project/base").mkdir(parents=True)
     file = tmp_path / "project/job.yaml"
@@ -134,6 +151,9 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         ("algorithm={name: rec, clip_high: 0.3}", "algorithm.clip_high: belongs to the surrogate clipped"),
         ("algorithm={name: rec, clip_mode: both}", "algorithm.clip_mode: "),
         ("algorithm={name: rec, epsilon_low: 0}", "algorithm.epsilon_low: must be above 0"),
+        ("algorithm.importance_cap=0.5", "algorithm.importance_cap: must be at least 1"),
+        ("algorithm.importance_cap=true", "algorithm.importance_cap: "),
+        ("algorithm.value_lr=0.1", "algorithm.value_lr: belongs to the advantage gae"),
         ("algorithm.gamma=0.9", "algorithm.gamma: belongs to the advantage gae"),
         ("algorithm.surrogate_args={a: 1}", "algorithm.surrogate_args: only your own function"),
         ("algorithm.mini_batches=99", "algorithm.mini_batches: 99 is more than"),

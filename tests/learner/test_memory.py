@@ -14,8 +14,9 @@ from tests.local import LocalJob, compare_with_plain, random_rewards, train
 
 @pytest.mark.parametrize(("stage", "offload"), [(1, "optimizer"), (2, "optimizer"), (3, "optimizer"), (3, "all")])
 def test_offload_makes_the_plain_update_and_its_checkpoint_loads_anywhere(configure, tmp_path, stage, offload):
-    compare_with_plain(config := configure(f"cluster.learner={{zero_stage: {stage}, offload: {offload}}}"))
-    jobs = LocalJob(config), LocalJob(configure())
+    config = configure("algorithm.name=ppo", f"cluster.learner={{zero_stage: {stage}, offload: {offload}}}")
+    compare_with_plain(config)
+    jobs = LocalJob(config), LocalJob(configure("algorithm.name=ppo"))
     for source, destination in (jobs, jobs[::-1]):
         groups = source.rollout.generate(tiny.requests(2))
         source.train(groups, random_rewards(groups, 0))
@@ -53,7 +54,7 @@ def test_a_resting_learner_holds_next_to_nothing(configure, model, tmp_path, sta
     ],
 )
 def test_resting_between_steps_changes_nothing(configure, override, precision):
-    config = configure(override, f"model.precision={precision}", "algorithm.reference.payload=hidden")
+    config = configure(override, f"model.precision={precision}", "algorithm={name: ppo, reference: {payload: hidden}}")
     awake, resting = LocalJob(config), LocalJob(config)
     for batch in range(3):
         for job in (awake, resting):

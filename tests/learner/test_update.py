@@ -1,16 +1,20 @@
 """The learner, on real DeepSpeed, against the plain formulas."""
 
+import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from rlsys import RunError
 from rlsys.config.schema import OptimizerConfig
 from rlsys.learner.learning_rate import learning_rate
 from rlsys.learner.storage import export_model
 from rlsys.policies import head, onednn, weights
+from rlsys.rollout.worker import RolloutWorker
 from tests import plain, tiny
 from tests.local import RL_PRESETS, LocalJob, compare_with_plain, random_rewards
 
@@ -56,11 +60,12 @@ ALGORITHMS = [
     *(f"name: {name}" for name in RL_PRESETS if name != "red_drop"),
     *(f"reference: {{divergence: {name}, beta: 0.3}}" for name in ("reverse_kl", "forward_kl", "k1", "k2", "k3")),
     "name: rec, weight: importance_sampling",
+    "name: ppo, epochs: 2, gae_lambda: 0.9, value_lr: policy, reference: {divergence: k1, beta: 0.3}",
     "name: opmd, importance_cap: 1.1, epochs: 2",
     "name: grpo, mini_batches: 2, epochs: 2, entropy_coef: 0.1, dual_clip: 1.2",
     "name: gspo, mini_batches: 3, epochs: 2, clip_low: 0.05, clip_high: 0.05",
     "name: ppo, mini_batches: 2, epochs: 2, gamma: 0.9, value_clip: 0.05, dual_clip: 1.5, entropy_coef: 0.01",
-    "name: ppo, value_clip: null, reduction: trajectory",
+    "name: ppo, value_clip: null, reduction: trajectory, value_lr: 0.02",
     "advantage: 'TASKS:ranks', advantage_args: {scale: 0.5}, surrogate: 'TASKS:squashed', surrogate_args: {power: 0.5}",
 ]
 
@@ -81,6 +86,38 @@ def test_importance_weights_correct_a_sampler_that_disagrees(configure, model):
     assert (
         metrics["policy/logprob_gap"] > 0.1 and metrics["text/ratio_mean"] == 1 != metrics["policy/importance_weight"]
     )
+
+
+@pytest.mark.parametrize("algorithm", ["name: grpo", "name: rec, weight: importance_sampling, epochs: 2"])
+def test_the_gap_to_a_bf16_sampler_is_corrected_by_default(configure, model, algorithm):
+    """Only the sampler is in bf16, as where only its node has a GPU. Its weights differ too, so that the cap acts."""
+    job = LocalJob(configure(f"algorithm={{{algorithm}}}"))
+    oracle = plain.Trainer(configure(f"algorithm={{{algorithm}, importance_cap: 2}}"))
+    sampler = RolloutWorker(configure("model.precision=bf16", f"model.path={model(spread=0.3)}"))
+    groups, weights_by_batch = sampler.generate(tiny.requests(3)), []
+    for batch in range(2):  # fresh, then stale
+        metrics, _ = job.train(groups, rewards := random_rewards(groups, batch))
+        oracle.train(groups, rewards)
+        plain.assert_same_state(job.state(), oracle.state())
+        weights_by_batch.append(metrics["policy/importance_weight"])
+    assert weights_by_batch[0] != 1 == weights_by_batch[1]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "learner", "override", "corrected"),
+    [
+        ("fp32", "fp32", "algorithm.importance_cap=auto", False),
+        ("fp32", "bf16", "algorithm.importance_cap=auto", True),
+        ("bf16", "bf16", "algorithm.importance_cap=auto", True),
+        ("bf16", "bf16", "algorithm.importance_cap=null", False),
+        ("bf16", "bf16", "rollout.proposer=beam", False),
+        ("bf16", "bf16", "algorithm.name=sft", False),
+    ],
+)
+def test_where_the_gap_is_corrected(configure, sampler, learner, override, corrected):
+    groups = RolloutWorker(configure(f"model.precision={sampler}", override)).generate(tiny.requests(2))
+    job = LocalJob(configure(f"model.precision={learner}", override))
+    assert ("policy/importance_weight" in job.train(groups, random_rewards(groups, 0))[0]) == corrected
 
 
 def test_groups_without_a_gradient_are_not_computed(configure):
@@ -165,6 +202,37 @@ def test_the_scheduled_rate_is_the_one_applied(configure):
     assert (job.state()[key] - before).abs().median() == pytest.approx(0.001, rel=0.01)
 
 
+@pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), *((stage, "bf16") for stage in range(4))])
+def test_the_value_head_has_its_own_rate_under_the_same_schedule(configure, stage, precision):
+    """AdamW's first step moves each weight by its rate."""
+    settings = ["algorithm={name: ppo, value_lr: 0.01}", "optimizer={lr: 1e-4, warmup_steps: 4, eps: 1e-12}"]
+    job = LocalJob(configure(f"model.precision={precision}", f"cluster.learner.zero_stage={stage}", *settings))
+    groups, before = job.rollout.generate(tiny.requests(3)), job.state()
+    metrics, _ = job.train(groups, random_rewards(groups, 0))
+    assert (metrics["lr"], metrics["value_lr"]) == (1e-4 / 4, 0.01 / 4)
+    after = job.state()
+    for name in job.learner.engine.shapes:
+        moved = (after[name, "weights"] - before[name, "weights"]).abs().median()
+        assert moved == pytest.approx(0.01 / 4 if name.startswith("value_head") else 1e-4 / 4, rel=0.01), name
+
+
+@pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (1, "bf16"), (2, "bf16"), (3, "fp32")])
+def test_a_critic_that_was_saved_in_the_policys_parameter_group_loads_with_its_moments(configure, stage, precision):
+    stored = Path(__file__).parents[1] / "released/0.1"
+    checkpoint = max((stored / "text/checkpoints").iterdir())
+    layout = (f"model.precision={precision}", f"cluster.learner.zero_stage={stage}")
+    job = LocalJob(configure(f"model.path={stored}/inputs/text", "algorithm.name=ppo", *layout))
+    job.learner.restore(checkpoint, {"version": 2, "updates": 2})
+    expected = {
+        (name, file.name.partition("-")[0]): tensor
+        for pattern in ("weights-*", "exp_avg*")
+        for file in checkpoint.glob(pattern)
+        for name, tensor in load_file(file).items()
+    }
+    assert expected["value_head.weight", "exp_avg_sq"].all()
+    torch.testing.assert_close(job.state(), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("architecture", ["gpt2", "mixtral"])
 def test_an_export_loads_with_the_trained_weights(configure, model, tmp_path, architecture):
     """These two are stored under other names than they have in memory. transformers would refuse these settings."""
@@ -178,4 +246,5 @@ def test_an_export_loads_with_the_trained_weights(configure, model, tmp_path, ar
     trained = job.state()
     for name, weight in plain.load(tmp_path / "out").named_parameters():
         assert torch.equal(weight, trained[f"policy.model.{name}", "weights"])
-    assert (tmp_path / "out/generation_config.json").read_text() == generation
+    exported = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert exported == json.loads(generation) | {"eos_token_id": [tiny.EOS]}

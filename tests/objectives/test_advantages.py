@@ -43,6 +43,10 @@ def test_balancing_leaves_other_groups_alone(group):
     torch.testing.assert_close(o.group_balanced(rewards(*group)), o.group_centered(rewards(*group)))
 
 
+def test_gae_carries_a_last_reward_back_to_the_first_step():
+    assert o.gae(rewards(*[0] * 255, 1), torch.zeros(256))[0].tolist() == [1] * 256
+
+
 def test_gae_by_hand():
     advantages, returns = o.gae(rewards(0, 0, 1), rewards(0.5, 0.2, 0.4), gamma=0.9, gae_lambda=0.5)
     assert advantages.tolist() == pytest.approx([-0.32 + 0.45 * 0.43, 0.16 + 0.45 * 0.6, 0.6])

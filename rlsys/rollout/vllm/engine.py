@@ -25,6 +25,8 @@ from rlsys.trajectory import Request, Trajectory
 
 
 class VllmEngine:
+    exact_logprobs = False  # its kernels are not the learner's, in any precision
+
     def __init__(self, config: Config, share: float, *, sleeps: bool) -> None:
         self._config, self._sleeps = config, sleeps and torch.cuda.is_available()
         self._completions = None if config.is_world else Completions(load_tokenizer(config), config.rollout)
