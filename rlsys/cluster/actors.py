@@ -208,6 +208,9 @@ class LearnerActor(_Actor):
     def save(self, folder: Path, older: Sequence[tuple[int, int, ray.ObjectRef]]) -> Any:
         return self._awake().save(folder, ((version, index, ray.get(ref)) for version, index, ref in older))
 
+    def save_weights(self, folder: Path) -> None:
+        self._awake().save(folder, (), moments=False)
+
     def restore(self, folder: Path, counters: Mapping[str, int]) -> None:
         self._awake().restore(folder, counters)
 

@@ -81,7 +81,7 @@ class Learners:
     async def export_current(self, destination: Path) -> None:
         """Writes the current weights as a model folder, by way of their float32 masters on disk."""
         with staged_folder(destination.with_name("weights")) as folder:
-            await self._ranks.on_all("save", folder, [])
+            await self._ranks.on_all("save_weights", folder)
             await self.export(folder, destination)
 
     async def _on_shares(self, method: str, shares: Sequence[Share], *by_slot: Sequence[Any] | None) -> list[Any]:

@@ -98,14 +98,17 @@ class LearnerWorker:
             if tensors := self.engine.compute_weights(names, wanted=index in own):
                 yield {name.removeprefix(POLICY): to_array(tensor) for name, tensor in tensors.items()}
 
-    def save(self, folder: Path, older: Iterable[tuple[int, int, Bucket]]) -> tuple[dict[str, int], Digests]:
+    def save(
+        self, folder: Path, older: Iterable[tuple[int, int, Bucket]], *, moments: bool = True
+    ) -> tuple[dict[str, int], Digests]:
         """Writes its own files of a checkpoint; of `older` weights, it is given (version, index, bucket).
 
-        Returns what `restore` also needs, and what it wrote.
+        Returns what `restore` also needs, and what it wrote. Without `moments`, it writes only the weights.
         """
-        own = owned(len(STATES) * len(self._parts), self.engine.rank, self.engine.ranks)
+        states = STATES if moments else ["weights"]
+        own = owned(len(states) * len(self._parts), self.engine.rank, self.engine.ranks)
         with PartWriter(folder) as writer:
-            for turn, (state, (index, names)) in enumerate(product(STATES, enumerate(self._parts))):
+            for turn, (state, (index, names)) in enumerate(product(states, enumerate(self._parts))):
                 tensors = {name: self.engine.read(name, state) for name in names}
                 if turn in own:
                     writer.write(state, index, tensors)

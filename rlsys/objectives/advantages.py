@@ -40,7 +40,7 @@ def group_balanced(rewards: Tensor, generator: torch.Generator | None = None) ->
     return torch.zeros_like(centered).masked_scatter(kept, group_centered(rewards[kept]))
 
 
-def gae(rewards: Tensor, values: Tensor, *, gamma: float = 1.0, gae_lambda: float = 1.0) -> tuple[Tensor, Tensor]:
+def gae(rewards: Tensor, values: Tensor, *, gamma: float = 1.0, gae_lambda: float = 0.95) -> tuple[Tensor, Tensor]:
     """Generalised advantages and returns for the steps of one trajectory, all [steps]. Nothing follows the last."""
     require(0 <= gamma <= 1, "gamma", "from 0 to 1", gamma)
     require(0 <= gae_lambda <= 1, "gae_lambda", "from 0 to 1", gae_lambda)

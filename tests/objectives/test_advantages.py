@@ -44,7 +44,7 @@ def test_balancing_leaves_other_groups_alone(group):
 
 
 def test_gae_carries_a_last_reward_back_to_the_first_step():
-    assert o.gae(rewards(*[0] * 255, 1), torch.zeros(256))[0].tolist() == [1] * 256
+    assert o.gae(rewards(*[0] * 255, 1), torch.zeros(256), gae_lambda=1)[0].tolist() == [1] * 256
 
 
 def test_gae_by_hand():
