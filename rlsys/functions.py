@@ -97,7 +97,9 @@ def local_imports(start: Path, names: Iterable[str] | None = None) -> list[Path]
             try:
                 nodes = list(ast.walk(ast.parse(file.read_bytes())))
             except SyntaxError as error:
-                raise InputError(f"{file}, line {error.lineno}: {error.msg}") from None
+                if file.parent == folder:
+                    raise InputError(f"{file}, line {error.lineno}: {error.msg}") from None
+                continue  # a package may hold files that nothing imports
             modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
             modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
             for name in {module.partition(".")[0] for module in modules} - {"rlsys"}:

@@ -83,10 +83,11 @@ def make_plan(config: Config) -> Plan:
     fingerprints = dict(data.fingerprints)
     for key, files in models.items():
         fingerprints |= model_fingerprints(files, key)
-    identity = run_identity(data.config, fingerprints) | mendable_inputs(config, started)
+    identity = run_identity(data.config, fingerprints)
     identity |= {"started": started, "revisions": config.model.revisions, "reader": READER_VERSION}
     identity |= {"rows": data.rows, "eval_is_trained": data.eval_is_trained}
     notes = {**data.notes, **_check_scoring(config, rewards, data, binding, identity)}
+    identity |= mendable_inputs(config, started)  # now that every function has been loaded
     if binding and differences(stored, identity) and not differences(binding, identity):
         notes["resume"] = "this release reads the run's unchanged files otherwise than the one that began it"
     if changed := mended(binding, identity):

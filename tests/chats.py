@@ -167,6 +167,18 @@ def write_model(folder, family="qwen3", **changes):
     return folder
 
 
+def watch_encoded_lengths(monkeypatch):
+    """Returns a list that gains the length of each text that is tokenised from now on."""
+    lengths, encode = [], transformers.PreTrainedTokenizerFast.encode
+
+    def watched(self, text, **options):
+        lengths.append(len(text))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(transformers.PreTrainedTokenizerFast, "encode", watched)
+    return lengths
+
+
 class Played:
     """One group of the first prompt from the real engine, whose sampler is made to choose the tokens of `scripts`.
 

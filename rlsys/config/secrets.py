@@ -111,9 +111,9 @@ def texts_to_hide(config: Config) -> set[str]:
     """Returns what the filter hides in a job: its secrets, their parts, and the credentials in the environment."""
     texts = credentials_in_environment()
     for secret in secrets_of(config):
-        shortest = _SHORTEST_CREDENTIAL if secret.is_credential else _SHORTEST_FILTERED
         for value in secret.variables.values():
-            texts |= {value} if len(value.strip()) >= shortest else set()
+            is_hidden = len(value.strip()) >= _SHORTEST_CREDENTIAL if secret.is_credential else not _is_ordinary(value)
+            texts |= {value} if is_hidden else set()
             texts |= {word for word in value.split()[1:] if len(word) >= _SHORTEST_FILTERED and secret.is_credential}
         texts |= credentials_in_urls(str(secret.value))
     return texts
@@ -200,6 +200,12 @@ def _literal_secret(
     if isinstance(value, int):
         reference = f"${{oc.decode:{reference}}}"
     return Secret(place, value, reference, variables, True) if variables else None
+
+
+def _is_ordinary(value: str) -> bool:
+    """Whether a setting from the environment is short, a word or a path, and so may well occur in a tool's result."""
+    is_path = os.path.isabs(value) and os.path.exists(value)  # noqa: PTH110, PTH117 (they never raise)
+    return len(value.strip()) < _SHORTEST_FILTERED or is_path or bool(re.fullmatch("[A-Za-z_]{1,12}", value))
 
 
 def _credential_spans(text: str) -> list[tuple[int, int]]:

@@ -119,7 +119,8 @@ class RunFolder:
         try:
             self.resume_point(config, identity)  # again, now that nobody else can write
             stored = self.binding_identity(config)
-            self._update_record(identity=identity, has_saved=bool(self.checkpoints.steps()))
+            best = self.best_evaluation() if stored else None
+            self._update_record(identity=identity, has_saved=bool(self.checkpoints.steps()), best=best)
             write_text(self.config_file, to_yaml(config))
             for folder in (self.path, self.model, self.best):
                 remove_partials(folder)

@@ -5,9 +5,9 @@ An identity is a flat mapping that run.json stores. It has the settings that may
 """
 
 import hashlib
-import importlib.util
 import json
 import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -165,12 +165,12 @@ def _wherever(spec: str) -> str:
 
 
 def _code_digest(spec: str) -> str:
-    """Covers a function's file and the modules beside it that it imports; of a module, its own file."""
+    """Covers a function's file and the modules beside it that it imports; of a module, which is loaded, its file."""
     if file := file_of(spec):
         files = local_imports(file) if file.is_file() else []
     else:
-        module = importlib.util.find_spec(split_spec(spec)[0])
-        files = [Path(module.origin)] if module and module.has_location and module.origin else []
+        origin = getattr(sys.modules.get(split_spec(spec)[0]), "__file__", None)
+        files = [Path(origin)] if origin else []
     return hashlib.sha256(b"".join(sorted(file.read_bytes() for file in files))).hexdigest()[:16]
 
 

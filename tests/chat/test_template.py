@@ -114,13 +114,7 @@ def test_a_supervised_message_is_written_as_the_template_does(configure_chat, ch
 
 
 def test_a_huge_completion_is_refused_by_its_length(configure_chat, monkeypatch):
-    lengths = []
-    encode = transformers.PreTrainedTokenizerFast.encode
-    monkeypatch.setattr(
-        transformers.PreTrainedTokenizerFast,
-        "encode",
-        lambda self, text, **options: lengths.append(len(text)) or encode(self, text, **options),
-    )
+    lengths = chats.watch_encoded_lengths(monkeypatch)
     for completion in ("ab " * 17_000_000, [{"role": "assistant", "content": "ab " * 500_000}]):
         with pytest.raises(
             InputError, match=r"row 1: the completion has .*,000 characters, far over the model's 8,192"

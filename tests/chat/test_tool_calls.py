@@ -123,13 +123,7 @@ def test_fetched_text_cannot_forge_a_turn(configure_chat, monkeypatch):
 
 
 def test_a_huge_result_ends_the_episode_before_it_is_tokenised(configure_chat, monkeypatch):
-    lengths = []
-    encode = transformers.PreTrainedTokenizerFast.encode
-    monkeypatch.setattr(
-        transformers.PreTrainedTokenizerFast,
-        "encode",
-        lambda self, text, **options: lengths.append(len(text)) or encode(self, text, **options),
-    )
+    lengths = chats.watch_encoded_lengths(monkeypatch)
     for times in (500_000, 4_000_000):
         played = chats.Played(configure_chat(ROW, TOOLS), monkeypatch, JSON.replace("2", str(times)) + "<eos>")
         assert played.group.trajectories[0].truncated and max(lengths) < 40_000

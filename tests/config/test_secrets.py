@@ -76,6 +76,15 @@ def test_what_is_no_secret_stays(configure, anything):
     assert not find_secrets(config) and all(str(value) in to_yaml(config) for value in args.values())
 
 
+def test_a_word_or_a_path_from_the_environment_is_not_filtered_out_of_texts(configure, anything, monkeypatch, tmp_path):
+    for name, value in {"TASK": "geometry", "ROOT": str(tmp_path), "OTHER": "x7f3k2m9"}.items():
+        monkeypatch.setenv(name, value)
+    args = ["${oc.env:TASK}", "${oc.env:ROOT}", "${oc.env:OTHER}"]
+    config = configure(f"rewards={json.dumps([{'fn': anything, 'args': {'all': args}}])}")
+    assert texts_to_hide(config) & set(config.rewards[0].args["all"]) == {"x7f3k2m9"}
+    assert public_config(config)["rewards"][0]["args"]["all"] == args
+
+
 def test_a_changed_value_is_an_event_that_shows_neither(configure, anything, monkeypatch):
     def config(path):
         args = {"a": "${oc.env:OPENAI_API_KEY_2}", "b": "${oc.env:DB_PASS}"}
