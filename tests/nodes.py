@@ -18,8 +18,9 @@ AUTH = {"RAY_AUTH_MODE": "token"}
 
 
 class Nodes:
-    def __init__(self, process):
+    def __init__(self, process, folder):
         self._process = process
+        self.folder = folder  # with Ray's files, and the temporary files and HOME of its jobs
         self.address, self.url, self.token, self.logs = self._ask("head")
 
     def add(self, name, **options):
@@ -44,6 +45,10 @@ class Nodes:
         targets = [target for group in json.loads(self.get("/api/prometheus/sd")) for target in group["targets"]]
         return "\n".join(self.get(f"http://{target}/metrics") for target in targets)
 
+    def packages(self):
+        """By name, what the head holds of uploads."""
+        return self._ask("packages")
+
     def _ask(self, *request):
         print(json.dumps(request), file=self._process.stdin, flush=True)
         return json.loads(self._process.stdout.readline())
@@ -60,9 +65,10 @@ def cluster(env=None):
         deaf.bind(("127.0.0.1", 0))  # a head that `ray.init` did not start reports even that it will not report
         env["RAY_USAGE_STATS_REPORT_URL"] = f"http://127.0.0.1:{deaf.getsockname()[1]}"
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": short}
-        process = subprocess.Popen([sys.executable, "-P", __file__], env=env | {"RAY_TMPDIR": short}, **options)
+        env |= {"RAY_TMPDIR": short, "TMPDIR": short}
+        process = subprocess.Popen([sys.executable, "-P", __file__], env=env, **options)
         try:
-            yield Nodes(process)
+            yield Nodes(process, Path(short))
         finally:
             process.communicate()
 
@@ -91,6 +97,10 @@ def _serve():
             name, options = arguments
             ports = {"dashboard_agent_listen_port": 0}
             nodes[name] = ray.add_node(**small | ports | {"num_cpus": 1, "resources": {name: 100}} | options)
+        elif command == "packages":
+            store = head.get_gcs_client()
+            names = store.internal_kv_keys(b"gcs://", None)
+            answer = {name.decode(): store.internal_kv_get(name, None).decode("latin-1") for name in names}
         else:
             ray.remove_node(nodes.pop(arguments[0]), allow_graceful=False)
         print(json.dumps(answer), file=answers, flush=True)

@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import aiohttp
 from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
@@ -28,6 +29,30 @@ class _Client(JobSubmissionClient):
     def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
         """Ray's own client would wait for ever."""
         return super()._do_request(method, endpoint, timeout=10 if endpoint == "/api/version" else (10, 600), **options)
+
+    def leave_message(self, message: bytes) -> str:
+        """Stores `message` in the head's memory, and returns its name for `take_message`.
+
+        It goes as a package that no runtime environment names. So no node downloads it, and Ray writes it to no file.
+        """
+        name = f"rlsys-{uuid.uuid4().hex}.zip"
+        # Asking for a package starts Ray's timer, which deletes it after 10 minutes even if the job never starts.
+        self._package_exists(f"gcs://{name}")
+        response = self._do_request("PUT", f"/api/packages/gcs/{name}", data=message)
+        if response.status_code != 200:
+            self._raise_error(response)
+        return name
+
+
+def take_message(name: str) -> bytes:
+    """Within a job: returns the message that it was submitted with, and deletes it from the head."""
+    head = GcsClient(address=os.environ["RAY_ADDRESS"])
+    key = f"gcs://{name}".encode()
+    message = head.internal_kv_get(key, None)
+    if message is None:
+        raise RunError("the job started so late that Ray had dropped its arguments and secrets; submit it again")
+    head.internal_kv_del(key, False, None)
+    return message
 
 
 class JobService:
@@ -47,15 +72,20 @@ class JobService:
                 os.environ.pop(name, None)
             self._client = _Client(address)
 
-    def submit(self, folder: Path, command: str, hook: str, metadata: Mapping[str, str]) -> str:
-        """Runs `command` in a copy of `folder`, after the function `hook`. Returns the job's id."""
+    def submit(self, folder: Path, command: str, hook: str, metadata: Mapping[str, str], message: bytes) -> str:
+        """Runs `command` in a copy of `folder`, after the function `hook`. Returns the job's id.
+
+        Ray shows or keeps all of these. Only `message` may hold secrets: the command gets its name as an argument.
+        """
         env = {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: hook, "RAY_JOB_STOP_WAIT_TIME_S": str(_SAVING_SECONDS)}
         # Ray leaves folders of some names, such as `venv`, out of an upload.
         with self._explained(RunError), patch.dict(os.environ, RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES=""):
+            runtime_env = {"working_dir": str(folder), "env_vars": env}
+            self._client._upload_working_dir_if_needed(runtime_env)  # first, or a slow upload would outlast the message
             return self._client.submit_job(
-                entrypoint=command,
+                entrypoint=f"{command} {self._client.leave_message(message)}",
                 submission_id=f"rlsys-{uuid.uuid4().hex[:12]}",
-                runtime_env={"working_dir": str(folder), "env_vars": env},
+                runtime_env=runtime_env,
                 metadata=dict(metadata),
             )
 

@@ -1,40 +1,64 @@
-"""The files of `data.train` or `data.eval`, together with the files that they name."""
+"""The files of `data.train` or `data.eval`, together with the images or episodes that the model reads through them."""
 
 import json
 import os
+import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from rlsys.column_names import plain_name
-from rlsys.config.schema import DataConfig
-from rlsys.data.tables.sources import image_names, open_table, prompt_names
+from rlsys.config.schema import Config, DataConfig
+from rlsys.data.columns import recognise
+from rlsys.data.tables.sources import open_table, prompt_names
+from rlsys.data.tables.table import Row
 from rlsys.episodes import MANIFEST, read_manifest
 from rlsys.files import read_text
-from rlsys.images import source_of
+from rlsys.images import image_suffixes, source_of
 
-_LOOKED_AT = 1000  # rows, after which data without images is taken to have none
+_JPEG_START = b"\xff\xd8\xff"
 
 
-def attachments(data: DataConfig, which: str) -> list[Path]:
-    """Without images that have an absolute path. Raises ValueError with the cause."""
-    path = Path(getattr(data, which))
-    if _is_manifest(file := path / MANIFEST if path.is_dir() else path, data):
-        return [file, *(file.parent / case.file.relative_to(file.parent.resolve()) for case in read_manifest(file))]
-    table, images = open_table(data, which), list[Path]()
-    keys = image_names(data)
-    for at in range(len(table)):
-        if at >= _LOOKED_AT and not images and len(table) > 10 * _LOOKED_AT:
-            break
-        for item in _images((row := table[at]).values, keys):
+@dataclass(frozen=True)
+class Attachments:
+    files: list[Path]  # tables and their indexes, or a manifest
+    media: list[Path]  # the images or episodes that those name
+    not_images: list[Path] = field(default_factory=list)  # files that rows name as images, and that are none
+
+
+def attachments(config: Config, which: str) -> Attachments:
+    """Returns what another machine needs to read `data.train` or `data.eval`. Raises ValueError with the cause.
+
+    `model.kind: auto` here means that the kind is not known, and gives what a model of any kind would read.
+    Images that a row names by an absolute path are left out, as the row would not lead to a copy.
+    """
+    path = Path(getattr(config.data, which))
+    manifest = path / MANIFEST if path.is_dir() else path
+    if config.model.kind in ("world", "auto") and _is_manifest(manifest, config.data):
+        return Attachments([manifest], _episodes(manifest))
+
+    table = open_table(config.data, which)
+    for shard in table.shards:
+        if shard.size:
             try:
-                source = source_of(item, row.folder)
-            except ValueError:
-                continue  # for a text model, such a column is no image; otherwise the plan has the message
-            if isinstance(source, Path) and source.is_relative_to(row.folder) and os.path.isfile(source):  # noqa: PTH113
-                images.append(source)
-    return [file for shard in table.shards for file in shard.files] + images
+                shard.read(0)  # rows are parsed when they are drawn, and a link may lead to any file
+            except ValueError as error:
+                raise ValueError(f"{shard.name}, row 1: {error}") from None
+    named: dict[Path, bool] = {}  # whether each is an image
+    if config.model.kind not in ("text", "world"):
+        for index in range(len(table)):
+            for file in _image_files(table[index], config):
+                if file not in named:
+                    named[file] = _is_image(file)
+    return Attachments(
+        files=[file for shard in table.shards for file in shard.files],
+        media=[file for file, is_image in named.items() if is_image],
+        not_images=[file for file, is_image in named.items() if not is_image],
+    )
 
 
 def _is_manifest(path: Path, data: DataConfig) -> bool:
@@ -46,12 +70,66 @@ def _is_manifest(path: Path, data: DataConfig) -> bool:
     return False
 
 
-def _images(value: Any, keys: tuple[str, ...]) -> Iterator[Any]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _images(item, keys)
-    elif isinstance(value, dict) and value.get("type") == "image":
-        yield value
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from (item if isinstance(item, list) else [item]) if key in keys else _images(item, keys)
+def _episodes(manifest: Path) -> list[Path]:
+    """Returns the files of the manifest's cases. Raises ValueError for one that holds no episode."""
+    files = [manifest.parent / case.file.relative_to(manifest.parent.resolve()) for case in read_manifest(manifest)]
+    for file in files:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                archive.getinfo("images.npy")
+        except OSError as error:
+            raise ValueError(f"cannot read {file}: {error.strerror}") from None
+        except (zipfile.BadZipFile, KeyError):
+            raise ValueError(f"{manifest} names {file}, which is no NPZ file with an array 'images'") from None
+    return files
+
+
+def _image_files(row: Row, config: Config) -> Iterator[Path]:
+    """Yields the existing files that the row names by a relative path, where the model reads an image."""
+    for item in _image_values(row, config):
+        try:
+            source = source_of(item, row.folder)
+        except ValueError:
+            continue  # it names no file; a model that reads it refuses the row, with this cause
+        if isinstance(source, Path) and os.path.isfile(source):  # noqa: PTH113 (it never raises)
+            as_written = source_of(item, Path())
+            if isinstance(as_written, Path) and not as_written.is_absolute():
+                yield source
+
+
+def _image_values(row: Row, config: Config) -> list[Any]:
+    """Returns the values of a row that `RowReader` takes for images."""
+    kind = config.model.kind
+    cells = []
+    if kind in ("interleaved", "auto") and config.algorithm.supervised:
+        cells.append(row.values.get("completion_images"))
+    if kind in ("vision_language", "auto"):
+        try:
+            values = recognise(row, replace(config, model=replace(config.model, kind="vision_language"))).values
+        except ValueError as error:
+            hint = ". If the model reads no images, set model.kind=text" if kind == "auto" else ""
+            raise ValueError(f"{error}{hint}") from None
+        cells += [values.get("images"), values.get("image"), _inline_images(values["prompt"])]
+    items = [item for cell in cells for item in (cell if isinstance(cell, list) else [cell])]
+    return [item for item in items if item is not None]
+
+
+def _inline_images(prompt: Any) -> list[Any]:
+    """Returns the images that a prompt's messages name themselves."""
+    messages = prompt if isinstance(prompt, list) else []
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
+    return [part.get("image") or part.get("path") or part.get("url") for part in parts if part.get("type") == "image"]
+
+
+def _is_image(file: Path) -> bool:
+    """Whether the file has the header of a format that rlsys reads, whatever its name."""
+    formats = sorted({Image.registered_extensions()[suffix] for suffix in image_suffixes()})
+    with file.open("rb") as stream:
+        if stream.read(len(_JPEG_START)) == _JPEG_START:
+            return True  # Pillow's own reader refuses some EXIF blocks that rlsys accepts
+        try:
+            Image.open(stream, formats=formats)
+        except (OSError, ValueError, Image.DecompressionBombError):
+            return False
+    return True

@@ -1,5 +1,6 @@
 """`rlsys submit` and `rlsys scale`."""
 
+import json
 import os
 import shlex
 import tempfile
@@ -9,7 +10,7 @@ from pathlib import Path
 from rlsys.cluster.jobs import JobService
 from rlsys.config import Config
 from rlsys.config.loading import load_for_cluster
-from rlsys.config.secrets import find_secrets, hiding_secrets
+from rlsys.config.secrets import FORWARDED, find_secrets, hiding_secrets, texts_to_hide
 from rlsys.errors import InputError
 from rlsys.model_files import is_at_hand
 from rlsys.reporting.terminal import Terminal
@@ -17,7 +18,8 @@ from rlsys.runs.folder import RunFolder
 from rlsys.runs.requests import Requests
 from rlsys.signals import Stopped
 from rlsys.submission import entry
-from rlsys.submission.bundle import Shipment, find_shipment, pack_command, pack_job
+from rlsys.submission.bundle import pack_job, pack_rlsys
+from rlsys.submission.shipment import Shipment, find_shipment
 
 _COMMAND = f'exec "${{{entry.INTERPRETER}:-python}}" -m {entry.__name__}'
 _HOOK = f"{entry.__name__}.{entry.note_interpreter.__name__}"
@@ -31,13 +33,16 @@ def submit(
     if unset := [name for name in env if name not in os.environ]:
         raise InputError(f"--env: takes a variable's name, and {unset[0].partition('=')[0]} is not set here")
     service = JobService(address)
-    with hiding_secrets(find_secrets(config)), tempfile.TemporaryDirectory(prefix="rlsys-") as folder:
+    with hiding_secrets(texts_to_hide(config)), tempfile.TemporaryDirectory(prefix="rlsys-") as folder:
         shipment = find_shipment(config, [Path(os.path.abspath(path)) for path in shared])  # noqa: PTH100
         _validate(config, shipment, terminal)
-        for key, path in shipment.left.items():
-            terminal.say(f"Not shipped, so every node must see it: {key}, {path}")
-        pack_job(Path(folder), config, shipment, find_secrets(config) | {name: os.environ[name] for name in env})
-        job = service.submit(Path(folder), _COMMAND, _HOOK, {"run_dir": config.run.dir})
+        terminal.say("Shipping the config, and this copy of rlsys")
+        for line in shipment.listing:
+            terminal.say(line)
+        inputs = pack_job(Path(folder), config, shipment)
+        environment = find_secrets(config) | {name: os.environ[name] for name in env}
+        message = _message(["train", entry.CONFIG], environment, inputs)
+        job = service.submit(Path(folder), _COMMAND, _HOOK, {"run_dir": config.run.dir}, message)
     terminal.say(f"Submitted the job {job}")
     if detach:
         _tell_commands(terminal, service, job, config)
@@ -58,8 +63,9 @@ def scale(run_dir: str, counts: Mapping[str, int], address: str | None) -> int:
     if address is not None:
         service = JobService(address)
         with tempfile.TemporaryDirectory(prefix="rlsys-") as folder:
-            pack_command(Path(folder), ["scale", *(f"--{role}={n}" for role, n in counts.items()), "--", run_dir], {})
-            job = service.submit(Path(folder), _COMMAND, _HOOK, {})
+            pack_rlsys(Path(folder))
+            arguments = ["scale", *(f"--{role}={count}" for role, count in counts.items()), "--", run_dir]
+            job = service.submit(Path(folder), _COMMAND, _HOOK, {}, _message(arguments, {}))
         return service.follow(job, Terminal().say)
     if not RunFolder(run_dir).is_running():
         raise InputError(f"no job is running in {run_dir}. For a folder that only the cluster sees, give --address")
@@ -67,6 +73,13 @@ def scale(run_dir: str, counts: Mapping[str, int], address: str | None) -> int:
     wanted = " and ".join(f"{count} {role} workers" for role, count in counts.items())
     Terminal().say(f"The job goes to {wanted}. New ones join as soon as they are ready.")
     return 0
+
+
+def _message(arguments: list[str], environment: Mapping[str, str], inputs: Path | None = None) -> bytes:
+    """Returns what `entry` needs to run `rlsys` with these arguments, and to put the shipped files in `inputs`."""
+    environment = {**environment, FORWARDED: " ".join(environment)}
+    job = {"arguments": arguments, "inputs": inputs and str(inputs), "environment": environment}
+    return json.dumps(job).encode()
 
 
 def _validate(config: Config, shipment: Shipment, terminal: Terminal) -> None:
