@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -72,7 +73,9 @@ def connect(address: str | None, store_bytes: int = 0) -> Iterator[Connection]:
             stack.enter_context(_ray_constant("ENABLE_RAY_CLUSTER", False))
             _join(address)
             loopback = "lo" if sys.platform == "linux" else "lo0"
-            env = {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+            env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+            env |= {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}  # the user's, and not Ray's private ones
+            env["RLSYS_TMPDIR"] = str(embedded.folder)  # for vLLM's files, which then go with Ray's
             _open.append(Connection(dashboard, False, env, embedded.forking_python))
         else:
             _open.append(Connection(_join(address or os.environ["RAY_ADDRESS"]), _has_autoscaler()))

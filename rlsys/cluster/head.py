@@ -1,7 +1,7 @@
-"""The process that holds an embedded Ray: `python -m rlsys.cluster.head PIPE STORE_BYTES`.
+"""The process that holds an embedded Ray: `python -m rlsys.cluster.head PIPE STORE_BYTES FOLDER`.
 
 It writes the cluster's addresses to the pipe, and takes Ray down when its standard input closes. That happens however
-the driver ends, `kill -9` included.
+the driver ends, `kill -9` included. FOLDER takes the temporary files, of which it leaves only Ray's logs.
 """
 
 import json
@@ -27,12 +27,14 @@ from rlsys.cluster.descendants import ending_descendants
 
 
 def main() -> None:
-    pipe, store_bytes = map(int, sys.argv[1:])
+    pipe, store_bytes = map(int, sys.argv[1:3])
+    folder = Path(sys.argv[3])
     signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to all, which would skip the clean-up
     with contained():
         # In a thread, so that a driver which finds bad input need not wait for Ray.
-        threading.Thread(target=_hold, args=(pipe, store_bytes), daemon=True).start()
+        threading.Thread(target=_hold, args=(pipe, store_bytes, folder), daemon=True).start()
         sys.stdin.read()
+    _remove_all_but_logs(folder)
     # That thread may have started a process since the clean-up. This ends it and us at once, so no more can follow.
     os.killpg(os.getpid(), signal.SIGKILL)
 
@@ -43,7 +45,7 @@ def usable_cores() -> int:
     return max(1, min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores)
 
 
-def _hold(pipe: int, store_bytes: int) -> None:
+def _hold(pipe: int, store_bytes: int, folder: Path) -> None:
     with os.fdopen(pipe, "w") as driver:
         try:
             context: Any = ray.init(
@@ -54,12 +56,20 @@ def _hold(pipe: int, store_bytes: int) -> None:
                 dashboard_host="127.0.0.1",
                 logging_level=logging.ERROR,
                 log_to_driver=False,
+                _temp_dir=str(folder / "ray"),  # which Ray opens to all users, so it lies within a private one
             )
         except Exception:
             traceback.print_exc()  # the driver shows it once the pipe has closed
             return
         print(json.dumps([context.address_info["gcs_address"], context.dashboard_url]), file=driver)
     threading.Event().wait()  # Linux ends Ray's processes with the thread that started them
+
+
+def _remove_all_but_logs(folder: Path) -> None:
+    """Spilled objects and the workers' files can be large, and are of no use once Ray has ended."""
+    for path in [*folder.glob("*"), *folder.glob("ray/session_[0-9]*/*")]:
+        if path.is_dir() and path.name not in ("ray", "logs"):
+            shutil.rmtree(path, ignore_errors=True)  # Ray's thread may still be starting, and must yet be ended
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from threading import Thread
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from rlsys.rollout.vllm.scratch import scratch_folder
+
 
 @dataclass(frozen=True)
 class Relayed:
@@ -29,7 +31,7 @@ class Relayed:
 
 @contextmanager
 def relay(buckets: Iterable[dict[str, Tensor]], shards: int) -> Iterator[Relayed]:
-    with tempfile.TemporaryDirectory(prefix="rlsys-") as folder:
+    with tempfile.TemporaryDirectory(dir=scratch_folder()) as folder:
         address, outcome = f"{folder}/line", Future[None]()
         with Listener(address, "AF_UNIX", backlog=shards) as listener:
             # A daemon, since a shard that fails may never connect.

@@ -12,6 +12,7 @@ from rlsys.policies.loading import compute_type
 from rlsys.policies.model_config import whole_config
 from rlsys.policies.processor import Processor
 from rlsys.policies.tokenizer import Tokenizer
+from rlsys.rollout.vllm.scratch import scratch_as_temporary_folder
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has kernels for
 # Of the memory that is free for it. Roles that rest on the card keep a little more once they have worked.
@@ -60,7 +61,8 @@ def start(config: Config, tokenizer: Tokenizer | None, share: float, *, sleeps: 
     else:
         arguments |= {"kv_cache_memory_bytes": _CPU_CACHE_BYTES, "block_size": 32, "enforce_eager": True}
     try:
-        return vllm.LLM(**arguments | rollout.vllm)
+        with scratch_as_temporary_folder():  # vLLM never removes its sockets and its rendezvous file
+            return vllm.LLM(**arguments | rollout.vllm)
     except (ValueError, TypeError, RuntimeError, AssertionError) as error:
         cause = f"vLLM did not start (rollout.engine=torch does without it): {type(error).__name__}: {error}"
         if isinstance(error, ValueError | TypeError):

@@ -16,6 +16,7 @@ from rlsys.errors import RunError
 from rlsys.policies.loading import empty_policy
 from rlsys.policies.weights import Bucket, checked
 from rlsys.rollout.vllm.relay import relay
+from rlsys.rollout.vllm.scratch import scratch_folder
 
 _ADVICE = "rlsys cannot train this model with vLLM, so set rollout.engine=torch"
 
@@ -23,7 +24,7 @@ _ADVICE = "rlsys cannot train this model with vLLM, so set rollout.engine=torch"
 class Weights:
     def __init__(self, llm: Any, config: Config) -> None:
         self._llm, self._shards, self._policy = llm, config.rollout.tensor_parallel, empty_policy(config)
-        self._folder = tempfile.TemporaryDirectory(prefix="rlsys-")
+        self._folder = tempfile.TemporaryDirectory(dir=scratch_folder())
         self.adapter: Any = None  # what a request names in order to get the newest one
 
     def load(self, buckets: Iterable[Bucket]) -> None:
