@@ -23,6 +23,7 @@ _REPLIED = {"role": "assistant", "content": _REPLY}
 # With these, a turn that calls a tool ends in gpt-oss and Llama 3; in GLM and Gemma 4 they also open the result.
 _CALL_ENDS = ("<|call|>", "<|eom_id|>")
 _RESULT_STARTS = ("<|observation|>", "<|tool_response>")
+_CLOCK = re.compile(r"""strftime_now\(\s*(?P<quote>["'])(?P<format>.*?)(?P=quote)\s*\)""")
 
 
 class ChatTemplate:
@@ -36,7 +37,8 @@ class ChatTemplate:
         With `parts`, each content is a list of parts, as the templates of vision-language models need.
         """
         self._tokenizer = tokenizer
-        self._arguments = {**({"strftime_now": now.strftime} if now else {}), **(arguments or {})}
+        self._arguments = dict(arguments or {})
+        self._now = now
         self._parts = parts
 
     @property
@@ -199,8 +201,12 @@ class ChatTemplate:
             content = message.get("content") or ""
             as_parts = self._parts and isinstance(content, str)
             shaped.append(message | {"content": [{"type": "text", "text": content}] if as_parts else content})
+        arguments = {**self._arguments, **arguments}
         try:
-            return self._tokenizer.apply_chat_template(shaped, tokenize=False, **{**self._arguments, **arguments})
+            source = self._tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+            if now := self._now:  # written into the template, since transformers may pass it only plain data
+                source = _CLOCK.sub(lambda call: json.dumps(now.strftime(call["format"])), source)
+            return self._tokenizer.apply_chat_template(shaped, tokenize=False, **arguments | {"chat_template": source})
         except Exception as error:
             raise ValueError(f"the chat template failed with {type(error).__name__}: {error}") from error
 
