@@ -80,6 +80,8 @@ def export(
     folder = RunFolder.existing(run_dir)
     if Path(destination).exists():
         raise InputError(f"{destination} exists; export to a new folder")
+    if file := next((parent for parent in Path(destination).parents if parent.is_file()), None):
+        raise InputError(f"{file} is a file, so {destination} cannot be made")
     checkpoint = folder.checkpoints.open(step)
     config = load_saved(folder.config_file)
     folder.require_starting_model(config, model_fingerprints(config.model.folder(), "model.path"))

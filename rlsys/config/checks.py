@@ -74,6 +74,7 @@ def check_kind(config: Config) -> None:
         group_size=1,
         beams=None,
         pass_at=[],
+        pass_of=None,
         pass_reward=1.0,
         pictures=EvalConfig().pictures,
     )

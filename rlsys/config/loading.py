@@ -235,7 +235,7 @@ def _check_sections(given: dict[Any, Any], schema: Any, prefix: str) -> None:
         expected = schema.get(key)
         interpolated = isinstance(value, str) and value.startswith("${")
         if isinstance(expected, dict | list) and not isinstance(value, type(expected)) and not interpolated:
-            wanted = "a list" if isinstance(expected, list) else "a mapping of keys to values"
+            wanted = "a list, in [brackets]" if isinstance(expected, list) else "a mapping of keys to values"
             raise InputError(f"{prefix}{key}: must be {wanted}, not {_described(value)}")
         if prefix + str(key) in ("data.train", "data.eval") and isinstance(value, list):
             raise InputError(f"{prefix}{key}: takes one path; for several files, name a folder that holds them")
@@ -260,6 +260,10 @@ def _explain(error: OmegaConfBaseException, prefix: str = "") -> InputError:
     cause = re.sub(r"^Key '.*' not in '\w+'", "unknown key", cause)
     if re.match(r"Cannot convert '\w+' to string|Incompatible value 'None' for field of type 'str'", cause):
         cause += f"; {_QUOTE_IT}"
+    if unset := re.search(r"Environment variable '(\w+)' not found", cause):
+        cause = f"the environment variable {unset[1]} is not set"
+        if unset[1].startswith("RLSYS_SECRET_"):
+            cause += ". A run's config has such names in place of its secrets; set them, or use the original job file"
     return InputError(f"{prefix}{error.full_key or 'config'}: {cause}")
 
 

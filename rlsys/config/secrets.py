@@ -54,6 +54,9 @@ _ORDINARY |= {"bos", "eos", "pad", "unk", "sep", "cls", "mask", "begin", "start"
 _ORDINARY |= {"yes", "no", "good", "bad", "positive", "negative", "step", "per", "must", "json"}
 _MEDIA_TYPE = re.compile(r"(application|text)/[\w.+-]+(; ?charset=[\w-]+)?")
 _USER_INFO = re.compile(r"://(?:[^/\s:@]*:(?=[^/\s@]))?([^/\s]+)@")  # the password, or a token that stands alone
+_IN_CONNECTION_STRING = re.compile(
+    r"""(?i)(?:password|pwd|secret|api_?key|accountkey|token)=('[^']*'|"[^"]*"|[^;\s]+)"""
+)
 _QUERY_VALUE = re.compile(r"[?&;]([\w.-]+)=([^&#;\s]+)")
 
 
@@ -210,7 +213,7 @@ def _is_ordinary(value: str) -> bool:
 
 def _credential_spans(text: str) -> list[tuple[int, int]]:
     if "://" not in text:
-        return []
+        return [match.span(1) for match in _IN_CONNECTION_STRING.finditer(text)]
     in_query = (
         match.span(2) for match in _QUERY_VALUE.finditer(text) if _is_credential(match[1], match[2], in_url=True)
     )

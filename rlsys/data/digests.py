@@ -9,7 +9,7 @@ from rlsys.answers import spellings
 from rlsys.column_names import plain_name
 from rlsys.trajectory import Prompt
 
-_NAMES_OF_A_ROW = ("id", "split")
+_NAMES_OF_A_ROW = ("id", "split", "__index_level_0__", "unnamed:_0")  # the last two are pandas' index
 _NAMES_IN_EXTRA_INFO = ("index", "split")  # as verl numbers its rows
 
 

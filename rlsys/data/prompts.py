@@ -181,6 +181,10 @@ def load_texts(config: Config, folder: Path, now: datetime) -> Dataset:
         "data.eval": held_out.check(()) if held_out else "",
     }
     evaluated = held_out.sample if held_out else []
+    if not train.is_also_evaluated and not config.env.is_on:  # an environment's rows may all share one prompt
+        asked = {prompt.tokens.tobytes() for prompt in evaluated}
+        if shared := sum(prompt.tokens.tobytes() in asked for prompt in train.checked):
+            notes["overlap"] = f"{shared:,} training rows have a held-out row's prompt, and differ in another column"
     fingerprints |= {"data.train": train.fingerprint(), "data.eval": prompts_fingerprint(evaluated)}
     if drawing and config.algorithm.supervised:
         fingerprints["completion_images"] = digest(train.image_keys("completion_images"))

@@ -1,6 +1,7 @@
 """The ways in which users' reward functions are called: TRL's, verl's and OpenRLHF's. The signature tells which."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
@@ -13,6 +14,7 @@ from rlsys.functions import named_arguments
 from rlsys.rewards.arguments import Offer
 from rlsys.trajectory import Trajectory
 
+_NO_PROMPT = "completion|response|reply|output|answer|truth|label|solution|target"
 _WHAT_IS_SCORED = {"completions", "completion_ids", "turns", "environment_rewards", "frames", "drawn_images"}
 
 
@@ -150,7 +152,8 @@ def _is_openrlhf(function: Callable[..., Any], args: Mapping[str, Any], bare_fil
         )
     except TypeError:
         return False
-    if names[0] == "prompts":
+    # `f(prompt, completion, answer)` is nobody's convention, and must not get a query and a prompt in their place.
+    if names[0] in ("prompt", "prompts") or any(re.search(_NO_PROMPT, name) for name in names[1:2]):
         return False
     if bare_file:
         return getattr(function, "__name__", "") != "compute_score"

@@ -73,13 +73,16 @@ class Reward:
             raise InputError(f"{self._key}.args: {min(clash)!r} is also a column of {source}, or an argument of ours")
         if (column := offer.config.data.answer_column) and not offer.has_answer:
             raise InputError(f"data.answer_column: {source} has no column {column!r}")
+        if self._config.fn == "regex" and "pattern" in self._args:
+            _check_pattern(self._args["pattern"], f"{self._key}.args.pattern")
         try:
             positional, named = self._way.calls(offer, Scores())[0]
             inspect.signature(self._way.function).bind(*positional, **named)
             if self._config.fn == "regex" and "answer" in re.compile(named["pattern"]).groupindex:
                 inspect.signature(text.exact_match).bind(**{k: v for k, v in named.items() if k != "pattern"})
-        except (TypeError, re.error) as error:
+        except TypeError as error:
             hint = "; data.answer_column names the answer" if re.search("'answer'|'ground_truth'", str(error)) else ""
+            hint = hint or ("; an argument is filled from the column of its name" if "missing" in str(error) else "")
             raise InputError(
                 f"{self._key}: cannot call {self._config.fn}: {error}. "
                 f"For {source} it is offered: {', '.join(offered)}{hint}"
@@ -141,6 +144,15 @@ class Reward:
 
 class _Failure(RunError):
     """Already names the reward and the prompt."""
+
+
+def _check_pattern(pattern: Any, key: str) -> None:
+    if not isinstance(pattern, str):
+        raise InputError(f"{key}: YAML reads this as {shown(pattern)}; put the pattern in quotes")
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"{key}: is no regular expression: {error}") from None
 
 
 def _is_factory(function: Callable[..., Any]) -> bool:

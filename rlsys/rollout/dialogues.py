@@ -68,6 +68,8 @@ def check_environment(config: Config, prompt: Prompt) -> None:
         raise InputError("env.tools: need prompts that are messages; data.as_chat=true makes them so")
     if config.env.fn:
         make, offered = load_function(config.env.fn, "env.fn"), {**prompt.columns, "prompt": None, "seed": 0}
+        if inspect.isclass(make) and not hasattr(make, "step"):
+            raise InputError(f"env.fn: the class {make.__name__} has no method `step`")
         try:
             inspect.signature(make).bind(**named_arguments(make, offered) | config.env.args)
         except TypeError as error:

@@ -69,7 +69,7 @@ class RunFolder:
             return {}
         identity = record["identity"]
         if is_read_anew(identity, self.config_file, config):
-            return {key: value for key, value in identity.items() if key not in OF_READING}
+            return {key: value for key, value in identity.items() if key not in (*OF_READING, "rows")}
         return identity
 
     def resume_point(self, config: Config, identity: Identity) -> Checkpoint | None:

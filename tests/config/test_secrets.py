@@ -41,7 +41,7 @@ def anything(tmp_path, monkeypatch):
         {"fn": "http://s3-token@127.0.0.1:9"},
         {"fn": URL, "args": {"headers": {"X-Anything": "s3", "Authorization": "Bearer s3-bearer"}}},
         {"args": {"openai_key": "s3", "github_token": "s3-hub", "clientSecret": "s3", "db": "pg://me:s3@host/a"}},
-        {"args": {"password": 737373}},
+        {"args": {"password": 737373, "db": "host=a user=b password=s3-pg", "odbc": "Server=a;Pwd=s3-odbc;"}},
     ],
     ids=lambda reward: json.dumps(reward)[:40],
 )
@@ -55,6 +55,9 @@ def test_a_run_folder_holds_references_and_loads_back_the_same(configure, anythi
         "s3|737373", saved + json.dumps([record, public_config(config)]).replace(str(folder.path.parent), "")
     )
     assert load_saved(folder.config_file).model == make_plan(config).config.model
+    if any(name.startswith("RLSYS") for name in find_secrets(config)):
+        with pytest.raises(InputError, match=r"RLSYS_SECRET_.* is not set.*original job file"):
+            rlsys.load_config(folder.config_file)
     for name, value in find_secrets(config).items():
         monkeypatch.setenv(name, value)
     again = rlsys.load_config(folder.config_file)

@@ -71,7 +71,9 @@ def test_a_run_whose_unchanged_file_is_now_read_otherwise_goes_on(configure_chat
         RunFolder(tmp_path / "run"),
     )
     as_text = {"data.train": {"content": "0"}, "the tokenised data": {"content": "0"}, "rewards[0].fn": "exact_match"}
-    with run.open(config, {key: value for key, value in (plan.identity | as_text).items() if key != "reader"}):
+    with run.open(
+        config, {key: value for key, value in (plan.identity | as_text).items() if key not in ("reader", "rows")}
+    ):
         run.logs.append(METRICS, [{"step": 1}])
     plan = make_plan(config)
     assert "resume" in plan.notes and run.resume_point(plan.config, plan.identity) is None
@@ -147,3 +149,17 @@ def test_every_format_gives_the_same_token_ids_and_rewards(configure_chat, chat_
             group = [(prompt, Group(prompt.id, 0, "sample", replies))]
             assert [worker.score(index, group, 0)[0].values for index in (0, 1)] == [[1, 0]] * 2, path.name
     assert len(ids) == 7 and all(tokens == ids["rows.jsonl"] for tokens in ids.values())
+
+
+def test_json_that_was_exported_from_arrow_loses_its_padding(configure_chat, tmp_path):
+    tools = [{"function": {"name": name, "parameters": {"properties": {name: {"type": "string"}}}}} for name in "ab"]
+    calls = [
+        {"role": "assistant", "tool_calls": [{"function": {"name": name, "arguments": {name: "x"}}}]} for name in "ab"
+    ]
+    row = {"prompt": [*calls, {"role": "user", "content": "Go."}], "tools": tools, "answer": 1}
+    datasets.Dataset.from_list([row]).to_json(tmp_path / "exported.jsonl")
+    assert '"b":null' in (tmp_path / "exported.jsonl").read_text()
+    direct, exported = (
+        make_plan(configure_chat(row, *given)).train[0] for given in ([], [f"data.train={tmp_path}/exported.jsonl"])
+    )
+    assert exported.content == direct.content == row["prompt"]

@@ -21,6 +21,12 @@ def test_a_training_row_that_is_held_out_under_another_id_is_left_out_and_counte
     plan = make_plan(configure(f"data={{train: {folder}, eval: {tmp_path}/held.csv}}"))
     assert [prompt.id for prompt in plan.train] == [0, 3, 4, 5, 6, 7]
     assert plan.notes["data.train"] == "2 rows that are also in data.eval are left out"
+    assert plan.notes["overlap"].startswith("1 training rows have a held-out row's prompt")
+
+    pandas.DataFrame(ROWS).sample(frac=1, random_state=0).to_parquet(tmp_path / "shuffled.parquet")
+    assert (
+        len(make_plan(configure(f"data={{train: {tmp_path}/shuffled.parquet, eval: {tmp_path}/held.csv}}")).train) == 8
+    )
 
 
 def test_a_large_set_never_gives_a_held_out_row(configure, tmp_path, monkeypatch):
@@ -51,7 +57,8 @@ def test_images_count_by_their_content(configure_seeing, tmp_path):
 
 
 def test_one_file_for_both_is_the_users_choice_and_a_copy_is_not(configure, tmp_path):
-    plan = make_plan(configure("data.eval=${data.train}"))
+    plan = make_plan(configure("data.eval=${data.train}", "eval.pass_at=[1]"))
+    assert plan.config.eval.pass_of == "echo"
     assert len(plan.train) == len(plan.held_out) == 12 and plan.eval_is_trained
     with pytest.raises(InputError, match=r"all its rows are in data\.eval too; .* name the same file for both"):
         make_plan(configure(f"data.eval={tiny.write_rows(tmp_path / 'copy.jsonl', tiny.task_rows())}"))

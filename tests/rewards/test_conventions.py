@@ -142,6 +142,12 @@ def f(prompts, completions, answer): return [len(completions)] * len(answer)
     assert scores(job(VERL, {"fn": "MINE:f"}, source)).values == [2, 2]
 
 
+@pytest.mark.parametrize("names", ["prompt, completion, answer", "question, response, gold", "text, answer, info"])
+def test_three_names_that_cannot_be_openrlhfs_are_refused(job, names):
+    with pytest.raises(InputError, match="missing a required argument"):
+        make_plan(job(VERL, {"fn": "MINE:f"}, f"def f({names}): ..."))
+
+
 def test_a_bare_file_without_a_usual_name_is_refused(job):
     with pytest.raises(InputError, match=r"mine\.py has no function 'reward_func' or 'compute_score'; name one"):
         make_plan(job(VERL, {"fn": "MINE"}, "def f(completions): ..."))

@@ -72,7 +72,8 @@ def _restore_value(value: Any, schema: Any, *, in_struct: bool) -> Any:
         return {
             key: _restore_value(item, _at(schema, "properties", key), in_struct=in_struct)
             for key, item in value.items()
-            if item is not None or not in_struct
+            # A null for an argument that the tool does not have is padding, also in JSON.
+            if item is not None or not (in_struct or key not in (_at(schema, "properties") or value))
         }
     if isinstance(value, list):
         return [_restore_value(item, _at(schema, "items") or schema, in_struct=in_struct) for item in value]
