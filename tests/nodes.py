@@ -6,10 +6,13 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from rlsys.cluster.embedded import ENVIRONMENT
 from rlsys.cluster.head import contained
@@ -95,8 +98,9 @@ def _serve():
             answer = ray.address, f"http://{head.webui_url}", token, head.get_logs_dir_path()
         elif command == "add":
             name, options = arguments
-            ports = {"dashboard_agent_listen_port": 0}
-            nodes[name] = ray.add_node(**small | ports | {"num_cpus": 1, "resources": {name: 100}} | options)
+            # As on a machine of its own. In a shared folder, it would unpack an upload anew under a running driver.
+            apart = {"dashboard_agent_listen_port": 0, "runtime_env_dir_name": f"runtime_resources_{name}"}
+            nodes[name] = ray.add_node(**small | apart | {"num_cpus": 1, "resources": {name: 100}} | options)
         elif command == "packages":
             store = head.get_gcs_client()
             names = store.internal_kv_keys(b"gcs://", None)
@@ -106,7 +110,18 @@ def _serve():
         print(json.dumps(answer), file=answers, flush=True)
 
 
+def _reap_orphans():
+    """This process adopts them in place of init. `ray job stop` would wait for a job's zombie, such as W&B's."""
+    while True:
+        time.sleep(0.5)
+        for child in psutil.Process().children():
+            with suppress(psutil.NoSuchProcess, ChildProcessError):
+                if child.status() == psutil.STATUS_ZOMBIE:
+                    os.waitpid(child.pid, os.WNOHANG)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_reap_orphans, daemon=True).start()
     with contained():
         _serve()
     os._exit(0)

@@ -18,13 +18,14 @@ from rlsys.cli import main
 from rlsys.cluster import launching
 from rlsys.cluster.actors import Site
 from rlsys.cluster.workers import Workers
+from rlsys.config.secrets import FORWARDED, find_secrets
 from rlsys.data.order import PromptOrder
 from tests import nodes, tiny
 from tests.conftest import TASKS
-from tests.end_to_end import read_log
+from tests.end_to_end import planted, read_log
 from tests.nodes import AUTH, until
 
-SECRET = "sk-a-secret-0451"
+SECRET = planted.ENVIRONMENT["JUDGE_API_KEY"]
 REWARD = """
 import os, random, time
 from pathlib import Path
@@ -42,7 +43,8 @@ def gated(completions, answer, gate, key):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     log = tmp_path_factory.mktemp("guard") / "log"
-    with nodes.cluster({"GUARD_LOG": str(log), "PYTHONPATH": str(Path(__file__).with_name("guard"))}) as started:
+    env = {"GUARD_LOG": str(log), "PYTHONPATH": str(Path(__file__).with_name("guard"))}
+    with nodes.cluster(env | {"WANDB_ERROR_REPORTING": "false"}) as started:
         started.add("steady")
         started.add("spot")
         yield started
@@ -55,6 +57,12 @@ def no_job_is_left(cluster):
     for job in json.loads(cluster.get("/api/jobs/")):
         if job["submission_id"] and job["status"] == "RUNNING":
             os.kill(int(job["driver_info"]["pid"]), signal.SIGKILL)
+
+
+@pytest.fixture
+def judge():
+    with planted.judge() as server:
+        yield server
 
 
 class Job:
@@ -81,6 +89,7 @@ class Job:
     def submit(self, *options, status=0):
         (self.project / "job.yaml").write_text(yaml.safe_dump(self.config))
         (self.project / "reward.py").write_text(REWARD)
+        (self.project / "using.py").write_text(planted.FUNCTIONS)
         (self.project / "scoring.py").write_text(TASKS.read_text())
         tiny.write_rows(self.project / "rows.jsonl", tiny.task_rows())
         arguments = ("submit", self.project / "job.yaml", "--address", self.cluster.url, "--env", "JUDGE_MODE")
@@ -122,9 +131,10 @@ class Job:
 
 
 def command(*arguments, status=0, program=("-m", "rlsys"), **env):
-    env = os.environ | AUTH | {"JUDGE_API_KEY": SECRET, "JUDGE_MODE": "strict"} | env
+    env = os.environ | AUTH | planted.ENVIRONMENT | planted.FORWARDED | {"JUDGE_MODE": "strict"} | env
     done = subprocess.run([sys.executable, *program, *arguments], env=env, capture_output=True, text=True)
     assert done.returncode == status and "Traceback" not in done.stdout + done.stderr, done.stdout + done.stderr
+    assert not planted.found_in((done.stdout + done.stderr).encode())
     return done.stdout + done.stderr
 
 
@@ -138,11 +148,19 @@ def gauges(cluster):
     return {(name, *re.findall(r'(?:role|phase)="(\w+)"', labels)): float(value) for name, labels, value in found}
 
 
-def test_a_job_is_submitted_watched_scaled_and_stopped(cluster, model, tmp_path):
+def test_a_job_is_submitted_watched_scaled_and_stopped_and_leaks_no_secret(
+    cluster, model, judge, tmp_path, monkeypatch
+):
     job = Job(cluster, model, tmp_path, "run={steps: 1000, eval_every: 0}", "data.eval=" + str(tmp_path / "eval.jsonl"))
-    tiny.write_rows(tmp_path / "eval.jsonl", tiny.task_rows(2))
+    tiny.write_rows(tmp_path / "eval.jsonl", [row | {"prompt": "hh" + row["prompt"]} for row in tiny.task_rows(2)])
     job.allow(1)
-    job.submit("--detach", "cluster.rollout.resources.spot=1")
+    for section, values in planted.settings(judge.server_port).items():
+        job.config[section] = (
+            job.config[section] + values if section == "rewards" else job.config.get(section, {}) | values
+        )
+    said = job.submit("--detach", "--env", "ONLY_FORWARDED", "cluster.rollout.resources.spot=1")
+    for key, name in (("data.train", "rows.jsonl"), ("rewards.0.fn", "scoring.py")):
+        assert f"Shipping {key}: {job.project / name}" in said
     job.reach(4)  # rows, with that of step 0
     actors = cluster.actors()
     roles = {f"{role} 0": f"{role.title()}Actor" for role in ("learner", "rollout", "reference", "reward")}
@@ -163,6 +181,11 @@ def test_a_job_is_submitted_watched_scaled_and_stopped(cluster, model, tmp_path)
     for target in targets:
         labels = re.findall(r"(\w+)=~|\{\{(\w+)\}\}", target["expr"] + target["legendFormat"])
         assert all(f'{a or b}="' in exported[re.search(r"ray_\w+", target["expr"])[0]] for a, b in labels)
+
+    # What Ray holds while a job runs: its package, the job's record, and the actors' runtime environments.
+    shown = [cluster.get(f"/api/{path}") for path in ("jobs/", "v0/actors?detail=1", "v0/runtime_envs?detail=1")]
+    assert not planted.found_in("".join([*cluster.packages().values(), *shown]).encode())
+    assert [name for name in cluster.packages() if "_ray_pkg_" not in name] == []
 
     assert "another run is writing" in job.submit(status=2)
     assert "asks for 101 spot" in command("scale", job.run, "--rollout", "101", status=2)
@@ -188,10 +211,41 @@ def test_a_job_is_submitted_watched_scaled_and_stopped(cluster, model, tmp_path)
     assert trained == [(batch + 1, f"row-{order.index(batch, slot)}") for batch in range(last) for slot in range(4)]
     assert not job.events("restart") and len(job.events("scale")) == 4
     assert "no job is running" in command("scale", job.run, "--rollout", "2", status=2)
-    files = [file for folder in (job.run, Path(cluster.logs)) for file in folder.rglob("*") if file.is_file()]
-    assert [file for file in files if SECRET.encode() in file.read_bytes()] == [] and SECRET not in str(job.info())
-    # The saved config finds the files that were shipped.
-    assert "resuming from step" in command("check", job.run / "config.yaml", f"cluster.address={cluster.address}")
+    # The saved config finds the files that were shipped, and reads its secrets from the environment.
+    for name, value in planted.ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    secrets = find_secrets(rlsys.load_config(job.config))
+    address = f"cluster.address={cluster.address}"
+    assert "resuming from step" in command("check", job.run / "config.yaml", address, **secrets)
+
+    tools_run = train_with_a_failing_tool(cluster, job.config, tmp_path)
+    assert "the shop refused <secret>" in (tools_run / "samples.jsonl").read_text()
+    assert "sent <secret> and <secret>" in (job.run / "samples.jsonl").read_text()
+    assert planted.TEMPLATE_ARGUMENT in (job.run / "config.yaml").read_text()
+    assert len(judge.received) == 10  # all of the URLs and headers
+    for run in (job.run, tools_run):
+        assert list(run.glob("wandb/offline-*/*.wandb")) and list(run.glob("tensorboard/events.*"))
+    assert planted.found_below(job.run, tools_run, cluster.folder) == {}
+
+
+def train_with_a_failing_tool(cluster, config, folder):
+    """One step of `rlsys train`, with tools in place of the config's environment. Returns the run folder."""
+    (folder / "using.py").write_text(planted.FUNCTIONS)
+    changes = {
+        "run": config["run"] | {"dir": str(folder / "tools-run"), "steps": 1},
+        "model": {"path": str(planted.write_calling_model(folder / "caller"))},
+        "data": {"train": "eval.jsonl", "as_chat": True, "prompts_per_step": 2},
+        "rewards": config["rewards"][1:],
+        "env": {"tools": ["using.py:look_up"], "max_turns": 2},
+        "rollout": {"group_size": 16, "max_new_tokens": 8},
+        "algorithm": config["algorithm"] | {"reference": {"beta": 0}},
+    }
+    (folder / "tools.yaml").write_text(yaml.safe_dump(config | changes))
+    env = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", FORWARDED: "DB_PASS"}  # stays on loopback; the tool reads this one
+    env |= {f"WANDB_{name}_DIR": str(cluster.folder / "wandb") for name in ("CACHE", "CONFIG", "DATA")}
+    env |= {"WANDB_ERROR_REPORTING": "false", "TMPDIR": str(cluster.folder)}
+    command("train", folder / "tools.yaml", f"cluster.address={cluster.address}", **env)
+    return folder / "tools-run"
 
 
 def test_a_job_that_loses_each_role_and_a_node_ends_as_an_undisturbed_one(cluster, model, tmp_path):
