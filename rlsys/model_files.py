@@ -110,19 +110,19 @@ def _cached(name: str, key: str, revision: str | None) -> Path | None:
 
 def _download(name: str, key: str, revision: str | None) -> Path:
     """Fetches the files of one commit, and returns their folder. The weights come last, so a part is never whole."""
-    config = _fetch(name, _CONFIG, key, revision, required=True)
+    config = fetch_file(name, _CONFIG, key, revision, required=True)
     assert config is not None
     folder = config.parent
     commit = folder.name
     for file in _OPTIONAL_FILES:
-        _fetch(name, file, key, commit)
-    if not _fetch(name, _WEIGHTS, key, commit) and _fetch(name, _WEIGHT_INDEX, key, commit):
+        fetch_file(name, file, key, commit)
+    if not fetch_file(name, _WEIGHTS, key, commit) and fetch_file(name, _WEIGHT_INDEX, key, commit):
         for shard in _weight_files(folder):
-            _fetch(name, shard.relative_to(folder).as_posix(), key, commit, required=True)
+            fetch_file(name, shard.relative_to(folder).as_posix(), key, commit, required=True)
     return folder
 
 
-def _fetch(name: str, file: str, key: str, revision: str | None, *, required: bool = False) -> Path | None:
+def fetch_file(name: str, file: str, key: str, revision: str | None, *, required: bool = False) -> Path | None:
     """Returns one file of a hub model, or None for an optional one that the hub, or offline the cache, lacks."""
     from huggingface_hub import is_offline_mode
     from transformers.utils import cached_file

@@ -53,7 +53,7 @@ _ORDINARY |= {"reward", "score", "text", "metric", "question", "solution", "targ
 _ORDINARY |= {"bos", "eos", "pad", "unk", "sep", "cls", "mask", "begin", "start", "end", "stop", "think", "special"}
 _ORDINARY |= {"yes", "no", "good", "bad", "positive", "negative", "step", "per", "must", "json"}
 _MEDIA_TYPE = re.compile(r"(application|text)/[\w.+-]+(; ?charset=[\w-]+)?")
-_USER_INFO = re.compile(r"://(?:[^/\s:@]*:(?=[^/\s@]))?([^/\s]+)@")  # the password, or a token that stands alone
+_USER_INFO = re.compile(r"://([^/\s]+)@")  # some services take their token as the user
 _IN_CONNECTION_STRING = re.compile(
     r"""(?i)(?:password|pwd|secret|api_?key|accountkey|token)=('[^']*'|"[^"]*"|[^;\s]+)"""
 )
@@ -131,7 +131,9 @@ def credentials_in_environment() -> set[str]:
 def credentials_in_urls(text: str) -> set[str]:
     """Returns those in any URL within a text, also as HTTP's basic authentication sends them."""
     found = {text[start:end] for start, end in _credential_spans(text)}
-    found |= {base64.b64encode(info.encode()).decode() for info in re.findall(r"://([^/\s]+)@", text)}
+    for user_info in _USER_INFO.findall(text):
+        user, _, password = user_info.partition(":")
+        found |= {password, "" if _is_ordinary(user) else user, base64.b64encode(user_info.encode()).decode()}
     return {secret for secret in found if len(secret) >= _SHORTEST_CREDENTIAL}
 
 

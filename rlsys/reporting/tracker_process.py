@@ -6,11 +6,15 @@ it prints the cause and exits with status 1. If the client hangs, SIGALRM ends i
 """
 
 import json
+import os
 import signal
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
+
+import psutil
 
 
 class TensorBoard:
@@ -69,6 +73,15 @@ def serve(name: str, patience: int) -> None:
         client.log({key: value for key, value in message.items() if value is not None})
 
 
+def _end_children() -> None:
+    """Ends and collects W&B's own processes. `ray job stop` waits for every process of a job, even a zombie."""
+    children = psutil.Process().children(recursive=True)
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.terminate()
+    psutil.wait_procs(children, timeout=5)
+
+
 if __name__ == "__main__":
     # `ray job stop` signals every process of a job, while the driver still has its last step to send.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -76,4 +89,5 @@ if __name__ == "__main__":
         serve(sys.argv[1], int(sys.argv[2]))
     except Exception as error:
         print(f"{type(error).__name__}: {error}", flush=True)
-        sys.exit(1)
+        _end_children()
+        os._exit(1)  # a failed client's exit hooks would only fail again, with a traceback

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,12 +16,13 @@ from typing import Any, Self
 
 from rlsys.config import Config
 from rlsys.config.secrets import public_config
-from rlsys.errors import InputError
+from rlsys.errors import InputError, one_line
 from rlsys.extras import import_extra
 
 Track = Callable[[Mapping[str, Any]], None]  # takes a row of metrics.jsonl
 
 PATIENCE = 120  # seconds for a tracker to start, to take a row or to finish; W&B itself allows 90 for its start
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _PROGRAM = Path(__file__).with_name("tracker_process.py")
 
 
@@ -51,29 +53,32 @@ def trackers(config: Config, started: str, tell: Callable[[str, str], None]) -> 
     if config.run.wandb:
         options["wandb"] = _wandb_options(config, started)
     with ExitStack() as stack:
-        yield [stack.enter_context(_Tracker(name, options[name], tell)).track for name in options]
+        yield [stack.enter_context(_Tracker(name, options[name], config.run.dir, tell)).track for name in options]
 
 
 def _wandb_options(config: Config, started: str) -> dict[str, Any]:
     """Returns the arguments of `wandb.init`."""
     folder = Path(config.run.dir)
+    public = public_config(config)
     defaults = {
         "name": folder.name,
         "dir": str(folder),
         "resume": "allow",
         "id": hashlib.sha256(f"{folder}{started}".encode()).hexdigest()[:16],
-        "config": public_config(config),
+        "config": public,
     }
     # It would otherwise store command lines and output, in which there may be secrets.
     settings = {"x_disable_meta": True, "console": "off", **config.run.wandb.get("settings", {})}
-    return {**defaults, **config.run.wandb, "settings": settings}
+    shown = {key: value for key, value in public["run"]["wandb"].items() if key == "config"}
+    return {**defaults, **config.run.wandb, **shown, "settings": settings}
 
 
 class _Tracker:
     """The driver's end of tracker_process.py. After a failure, which it tells once, it drops the rows."""
 
-    def __init__(self, name: str, options: Mapping[str, Any], tell: Callable[[str, str], None]) -> None:
+    def __init__(self, name: str, options: Mapping[str, Any], folder: str, tell: Callable[[str, str], None]) -> None:
         self._name = name
+        self._folder = folder  # to work in, as Ray may unpack a job's own working directory anew
         self._tell = tell
         self._unsent = bytearray(_line(options))
         self._process: subprocess.Popen[bytes] | None = None
@@ -85,7 +90,7 @@ class _Tracker:
             self._output = tempfile.TemporaryFile()
             # In a session of its own, so that Ctrl-C leaves it to take the last step.
             self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=self._output, start_new_session=True
+                command, stdin=subprocess.PIPE, stdout=self._output, cwd=self._folder, start_new_session=True
             )
         except OSError as error:
             self._failed(f"it could not start: {error}")
@@ -128,7 +133,7 @@ class _Tracker:
             finally:
                 process.kill()
             self._output.seek(0)
-            cause = self._output.read().decode(errors="replace").strip()
+            cause = one_line(" ".join(_COLOUR.sub("", self._output.read().decode(errors="replace")).split()))
         if hung:
             self._failed(f"it did not answer within {PATIENCE} s")
         elif process.returncode:

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from rlsys.config import Config
 from rlsys.config.loading import to_yaml
+from rlsys.config.options import value_at
 from rlsys.errors import InputError
 from rlsys.files import remove_partials, write_json, write_text
 from rlsys.folders import is_litter
@@ -167,7 +168,7 @@ class RunFolder:
         """The checkpoint to evaluate for a config with this identity, or None for its starting model."""
         record = self.record()
         if record is None or differences(record["identity"], of_model(identity)):
-            if record and step != 0 and self._stored_settings()["model"]["path"] == config.model.path:
+            if record and step != 0 and self._stored_setting("model.path") == config.model.path:
                 raise self._other_model(config)
             if step:
                 raise InputError(f"run.dir: {self.path} holds no run that started from model.path")
@@ -210,8 +211,9 @@ class RunFolder:
     def _last_logged_step(self) -> int:
         return max((row["step"] for row in self.logs.rows(METRICS)), default=0)
 
-    def _stored_settings(self) -> dict[str, Any]:
-        return yaml.safe_load(self.config_file.read_bytes())
+    def _stored_setting(self, key: str) -> Any:
+        """Returns a key's value in the run's own config, or None where that file is gone."""
+        return value_at(yaml.safe_load(self.config_file.read_bytes()), key) if self.config_file.exists() else None
 
     def _require_checkpoints(self, record: Mapping[str, Any]) -> None:
         """Without them, a run would start again and cut its logs back to nothing."""
@@ -219,7 +221,7 @@ class RunFolder:
             return
         has_saved = record.get("has_saved")
         if has_saved is None:  # release 0.1 kept no note of it
-            has_saved = 0 < self._stored_settings()["run"]["checkpoint_every"] < self._last_logged_step()
+            has_saved = 0 < (self._stored_setting("run.checkpoint_every") or 0) < self._last_logged_step()
         if has_saved:
             raise InputError(
                 f"run.dir: {self.path} has trained {self._last_logged_step()} steps, but {self.checkpoints.folder} is "

@@ -14,7 +14,7 @@ from rlsys.config.world import WORLD
 from rlsys.data.attachments import Attachments, attachments
 from rlsys.errors import InputError, blaming
 from rlsys.functions import local_imports, split_spec
-from rlsys.model_files import _fetch, is_at_hand
+from rlsys.model_files import fetch_file, is_at_hand
 
 MOST_BYTES = 400 << 20  # Ray takes 500 MiB
 _MOST_NAMED = 10  # of the files in a data folder; more are counted
@@ -97,11 +97,11 @@ def _model_kind(config: Config) -> Any:
 def _fetch_configs(name: str, revision: str | None) -> Path | None:
     """Returns a folder with the small files that tell a hub model's kind, or None if the hub gives none."""
     try:
-        config_file = _fetch(name, "config.json", "model.path", revision, required=True)
+        config_file = fetch_file(name, "config.json", "model.path", revision, required=True)
         assert config_file is not None
         folder = config_file.parent  # named by its commit
         for section in (WORLD, INTERLEAVED):
-            _fetch(name, section.file(folder).name, "model.path", folder.name)
+            fetch_file(name, section.file(folder).name, "model.path", folder.name)
     except InputError:
         return None  # the cluster may have a network or a token that this machine lacks
     return folder

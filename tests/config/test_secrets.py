@@ -39,6 +39,7 @@ def anything(tmp_path, monkeypatch):
         {"fn": "${oc.env:JUDGE_URL}"},
         {"fn": f"{URL}?model=a&api_key=s3-query&token=s3-other"},
         {"fn": "http://s3-token@127.0.0.1:9"},
+        {"fn": "http://s3-token:x-oauth-basic@127.0.0.1:9"},
         {"fn": URL, "args": {"headers": {"X-Anything": "s3", "Authorization": "Bearer s3-bearer"}}},
         {"args": {"openai_key": "s3", "github_token": "s3-hub", "clientSecret": "s3", "db": "pg://me:s3@host/a"}},
         {"args": {"password": 737373, "db": "host=a user=b password=s3-pg", "odbc": "Server=a;Pwd=s3-odbc;"}},

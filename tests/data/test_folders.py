@@ -1,14 +1,12 @@
 """Which files of a folder are read, against `datasets` where it wrote them."""
 
 import json
-import shutil
 import sys
 
 import datasets
 import pytest
 
 from rlsys.config.schema import DataConfig
-from rlsys.data.attachments import attachments
 from rlsys.data.tables.sources import open_table
 
 
@@ -72,19 +70,6 @@ def test_a_damaged_saved_dataset_is_named(tmp_path):
     (tmp_path / "state.json").write_text("{}")
     with pytest.raises(ValueError, match=r"state\.json has no list _data_files"):
         read(tmp_path)
-
-
-def test_a_job_takes_what_it_needs_to_read_the_same_rows(tmp_path):
-    source = tmp_path / "saved"
-    train = datasets.Dataset.from_dict({"prompt": ["a", "b"], "image_path": ['["a.jpg"]', None]})
-    datasets.DatasetDict(train=train, test=train).save_to_disk(source)
-    (source / "train/a.jpg").touch()
-    for file in attachments(DataConfig(str(source)), "train"):
-        copy = tmp_path / "copy" / file.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
-    assert list(datasets.load_from_disk(tmp_path / "copy/train")) == list(train)
-    assert read(tmp_path / "copy") == read(source) and (tmp_path / "copy/train/a.jpg").exists()
 
 
 def test_a_hub_data_set_follows_its_indices(monkeypatch):

@@ -213,7 +213,7 @@ def test_a_name_goes_to_the_datasets_library(settings, tmp_path, monkeypatch):
     """It takes a folder of that name here for the hub's."""
     (folder := tmp_path / "someone/sums").mkdir(parents=True)
     tiny.write_rows(folder / "train.jsonl", tiny.task_rows(5))
-    tiny.write_rows(folder / "test.jsonl", tiny.task_rows(2))
+    tiny.write_rows(folder / "test.jsonl", tiny.task_rows(7)[5:])
     (job := tmp_path / "elsewhere/job.yaml").parent.mkdir()
     job.write_text(json.dumps(settings | {"data": {"train": "someone/sums", "eval": "someone/sums"}}))
     monkeypatch.chdir(tmp_path)
@@ -221,7 +221,7 @@ def test_a_name_goes_to_the_datasets_library(settings, tmp_path, monkeypatch):
     plan = make_plan(rlsys.load_config(job, ["data.eval_split=test"]))
     assert (plan.config.data.train, len(plan.train), len(plan.held_out)) == ("someone/sums", 5, 2)
     with pytest.raises(InputError, match="nobody/nothing is no file or folder, and the hub did not supply"):
-        make_plan(rlsys.load_config(job, ["data.train=nobody/nothing"]))
+        make_plan(rlsys.load_config(job, ["data.train=nobody/nothing", "data.eval_split=test"]))
 
 
 def test_overlong_rows_are_refused_or_dropped_and_counted(configure, tmp_path):
