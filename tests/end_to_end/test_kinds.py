@@ -79,7 +79,7 @@ def test_a_policy_learns_what_only_an_observation_tells(configure, tmp_path):
     given += ("eval={temperature: 1, group_size: 32, pass_at: [1, 8], pass_of: environment}",)
     first, *_, last = (result := rlsys.train(configure(*given, f"rewards.0.fn={tmp_path}/mine.py:f"))).metrics
     assert first["eval/pass@1"] < 0.3 and last["eval/pass@8"] >= last["eval/pass@1"] == last["eval/environment"] > 0.75
-    assert last["rollout/turns"] == 2 and 4 < last["reward/f/size"] < 7
+    assert last["rollout/turns"] == 2 and 2 < last["reward/f/size"] < 5  # two turns and a cue
     assert "f/size" in read_log(result.run_dir, "samples")[0] and any((result.run_dir / "tensorboard").iterdir())
     assert "user: a\nassistant: e" in (result.run_dir / "report.html").read_text()
 

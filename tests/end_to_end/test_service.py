@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -94,8 +95,8 @@ class Job:
         tiny.write_rows(self.project / "rows.jsonl", tiny.task_rows())
         arguments = ("submit", self.project / "job.yaml", "--address", self.cluster.url, "--env", "JUDGE_MODE")
         said = command(*arguments, *self.overrides, *options, status=status)
-        for file in self.project.iterdir():
-            file.unlink()
+        shutil.rmtree(self.project)  # with any bytecode
+        self.project.mkdir()
         if "--detach" in options:
             self.id = re.search(r"ray job stop --address \S+ (\S+)", said)[1]
         return said
