@@ -67,7 +67,7 @@ test: .venv
 
 # The tests themselves run offline.
 test-real-models: .venv
-	$(BIN)/python -c 'import rlsys; [rlsys.load_config(name).model.folder() for name in ("quickstart", "vision-language")]'
+	$(BIN)/python -c 'import rlsys; [rlsys.load_config(name, ["data.train=unused"]).model.folder() for name in ("quickstart", "vision-language")]'
 	$(BIN)/pytest tests/real_models
 
 test-vllm: .venv-vllm
