@@ -45,6 +45,18 @@ def image_suffixes() -> list[str]:
     return sorted(suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS)
 
 
+def is_image_file(file: Path) -> bool:
+    """Whether the file has the header of a format that rlsys reads, whatever its name."""
+    with file.open("rb") as stream:
+        if stream.read(len(_JPEG_START)) == _JPEG_START:
+            return True  # Pillow's own reader refuses some EXIF blocks that rlsys accepts
+        try:
+            Image.open(stream, formats=_FORMATS)
+        except (OSError, ValueError, Image.DecompressionBombError):
+            return False
+    return True
+
+
 def pictures_of(value: Any, folder: Path) -> list[Picture]:
     """From a column's value: none, one or a list. A relative path starts at `folder`."""
     sources = [source_of(item, folder) for item in (value if isinstance(value, list) else [value]) if item is not None]

@@ -15,7 +15,7 @@ from rlsys.files import files_fingerprint
 
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
-_WEIGHT_INDEX = "model.safetensors.index.json"
+WEIGHT_INDEX = "model.safetensors.index.json"
 _EXTRA_WEIGHTS = ("bits.safetensors", "instruction.safetensors")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # Each is asked for by name, because a mirror need not serve a list of a model's files.
@@ -116,7 +116,7 @@ def _download(name: str, key: str, revision: str | None) -> Path:
     commit = folder.name
     for file in _OPTIONAL_FILES:
         fetch_file(name, file, key, commit)
-    if not fetch_file(name, _WEIGHTS, key, commit) and fetch_file(name, _WEIGHT_INDEX, key, commit):
+    if not fetch_file(name, _WEIGHTS, key, commit) and fetch_file(name, WEIGHT_INDEX, key, commit):
         for shard in _weight_files(folder):
             fetch_file(name, shard.relative_to(folder).as_posix(), key, commit, required=True)
     return folder
@@ -150,7 +150,7 @@ def _causes(error: BaseException | None) -> Iterator[Any]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    index = folder / _WEIGHT_INDEX
+    index = folder / WEIGHT_INDEX
     if not index.is_file():
         return [folder / _WEIGHTS]
     try:

@@ -26,10 +26,10 @@ def split_thinking(text: str) -> tuple[str, str]:
     >>> split_thinking("<think>2 or 3?</think>3")
     ('<think>2 or 3?</think>', '3')
     """
+    if open_tag(text):
+        return text, ""
     answer_start = 0
-    for opening, closing in TAGS.items():
-        if text.rfind(opening) > text.rfind(closing):
-            return text, ""
+    for closing in TAGS.values():
         if closing in text:
             answer_start = max(answer_start, text.rindex(closing) + len(closing))
     if _ANALYSIS in text:

@@ -9,18 +9,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from rlsys.column_names import plain_name
 from rlsys.config.schema import Config, DataConfig
-from rlsys.data.columns import recognise
+from rlsys.data.columns import message_parts, named_image, recognise
 from rlsys.data.tables.sources import open_table, prompt_names
 from rlsys.data.tables.table import Row
 from rlsys.episodes import MANIFEST, read_manifest
 from rlsys.files import read_text
-from rlsys.images import image_suffixes, source_of
-
-_JPEG_START = b"\xff\xd8\xff"
+from rlsys.images import is_image_file, source_of
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ def attachments(config: Config, which: str) -> Attachments:
         for index in range(len(table)):
             for file in _image_files(table[index], config):
                 if file not in named:
-                    named[file] = _is_image(file)
+                    named[file] = is_image_file(file)
     return Attachments(
         files=[file for shard in table.shards for file in shard.files],
         media=[file for file, is_image in named.items() if is_image],
@@ -116,20 +112,4 @@ def _image_values(row: Row, config: Config) -> list[Any]:
 
 def _inline_images(prompt: Any) -> list[Any]:
     """Returns the images that a prompt's messages name themselves."""
-    messages = prompt if isinstance(prompt, list) else []
-    contents = [message.get("content") for message in messages if isinstance(message, dict)]
-    parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
-    return [part.get("image") or part.get("path") or part.get("url") for part in parts if part.get("type") == "image"]
-
-
-def _is_image(file: Path) -> bool:
-    """Whether the file has the header of a format that rlsys reads, whatever its name."""
-    formats = sorted({Image.registered_extensions()[suffix] for suffix in image_suffixes()})
-    with file.open("rb") as stream:
-        if stream.read(len(_JPEG_START)) == _JPEG_START:
-            return True  # Pillow's own reader refuses some EXIF blocks that rlsys accepts
-        try:
-            Image.open(stream, formats=formats)
-        except (OSError, ValueError, Image.DecompressionBombError):
-            return False
-    return True
+    return [named_image(part) for part in message_parts(prompt) if part.get("type") == "image"]

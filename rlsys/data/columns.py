@@ -114,10 +114,16 @@ def _holds_images(value: Any, row: Row, *, must_exist: bool = False) -> bool:
 
 def _has_inline_image(messages: Any) -> bool:
     """Whether a value is a list of messages that name an image themselves."""
-    contents = (
-        [message.get("content") for message in messages if isinstance(message, dict)]
-        if isinstance(messages, list)
-        else []
-    )
-    parts = (part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict))
-    return any(part.get("image") or part.get("path") or part.get("url") for part in parts)
+    return any(map(named_image, message_parts(messages)))
+
+
+def message_parts(value: Any) -> list[dict[str, Any]]:
+    """Returns the parts of all contents, where a value is a list of messages."""
+    messages = value if isinstance(value, list) else []
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    return [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
+
+
+def named_image(part: dict[str, Any]) -> Any:
+    """Returns the image that a part of a message names itself, if it names one."""
+    return part.get("image") or part.get("path") or part.get("url")

@@ -18,11 +18,11 @@ from rlsys.arrays import to_array, to_tensor
 from rlsys.config import Config
 from rlsys.errors import InputError
 from rlsys.files import Digests, digest, place_folder, staged_folder, sync, write_json
+from rlsys.model_files import WEIGHT_INDEX
 from rlsys.policies.loading import load_tokenizer, read_policy
 from rlsys.policies.weights import Bucket, load_buckets
 
 POLICY = "policy."  # starts the names of the policy's parameters, as against the critic's
-_WEIGHT_INDEX = "model.safetensors.index.json"
 _OUR_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 
@@ -103,24 +103,24 @@ def export_model(config: Config, checkpoint: Path | None, destination: Path, *, 
         if not config.is_world:
             _list_end_tokens(folder, policy.model.config, load_tokenizer(config).end_ids)
         _make_way(folder, destination)
-        place_folder(folder, destination, last=_WEIGHT_INDEX)
+        place_folder(folder, destination, last=WEIGHT_INDEX)
 
 
 def _make_way(export: Path, destination: Path) -> None:
     """Prepares a folder for the files of a new `export`, such that it never holds weights of two models."""
     for file in export.rglob("*"):
         earlier = destination / file.relative_to(export)
-        is_weights = file.suffix == ".safetensors" or file.name == _WEIGHT_INDEX
+        is_weights = file.suffix == ".safetensors" or file.name == WEIGHT_INDEX
         # These are the same in every export of a run, unless the user has edited one.
         if not is_weights and earlier.is_file() and earlier.read_bytes() != file.read_bytes():
             shutil.copyfile(earlier, earlier.with_name(f"{earlier.name}.kept-{digest(earlier)['crc32']:08x}"))
-    index = destination / _WEIGHT_INDEX
+    index = destination / WEIGHT_INDEX
     if index.exists():
         shards = set(json.loads(index.read_bytes())["weight_map"].values())
         index.unlink()
         for shard in filter(_OUR_SHARD.fullmatch, shards):
             (destination / shard).unlink(missing_ok=True)
-    if (export / _WEIGHT_INDEX).exists():
+    if (export / WEIGHT_INDEX).exists():
         (destination / "model.safetensors").unlink(missing_ok=True)  # transformers would prefer it to the shards
 
 
