@@ -18,6 +18,7 @@ from rlsys.runs.folder import RunFolder
 from rlsys.utils.imports import importing
 from rlsys.utils.model_files import model_fingerprints
 from rlsys.utils.redaction import RedactedStream
+from rlsys.utils.signals import StopRequest
 
 if TYPE_CHECKING:
     from rlsys.training.plan import Plan
@@ -56,11 +57,16 @@ def train(config: ConfigSource) -> TrainResult:
         result = rlsys.train(rlsys.load_config("job.yaml", ["run.steps=20"]))
         model = AutoModelForCausalLM.from_pretrained(result.model_dir)
     """
+    return train_until(StopRequest(), config)
+
+
+def train_until(stop: StopRequest, config: ConfigSource) -> TrainResult:
+    """Works as `train`. From `stop`, a caller with more to train learns of a signal that came too late to matter."""
     with _planned(config, needs_ray=True) as plan:
         from rlsys.training import run
 
         folder = RunFolder(plan.config.run.dir)
-        return TrainResult(folder.path, folder.model, run.train(plan))
+        return TrainResult(folder.path, folder.model, run.train(plan, stop))
 
 
 def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]:
@@ -75,7 +81,7 @@ def evaluate(config: ConfigSource, *, step: int | None = None) -> dict[str, Any]
         after = rlsys.evaluate("job.yaml")
         print(after["eval/reward"] - before["eval/reward"])
     """
-    with _planned(config, needs_ray=True) as plan:
+    with _planned(config, needs_ray=True, trains=False) as plan:
         from rlsys.training import run
 
         return run.evaluate(plan, step)
@@ -108,12 +114,19 @@ def export(
     folder.require_starting_model(config, model_fingerprints(config.model.folder(), "model.path"))
     export_model(config, checkpoint.path, Path(destination), merge=merge)
     Terminal().say(f"Step {checkpoint.step} is in {destination}")
+    if config.algorithm.reference.beta:
+        Terminal().say(
+            f"A job that starts from there takes it as its reference too. With run.from={folder.path}, a new run keeps "
+            "this one's reference and optimiser."
+        )
 
 
 @contextmanager
-def _planned(source: ConfigSource, *, needs_ray: bool) -> Iterator["Plan"]:
+def _planned(source: ConfigSource, *, needs_ray: bool, trains: bool = True) -> Iterator["Plan"]:
     """Loads the config, and yields its plan. Within the block, its secrets are hidden in all that is printed."""
     config = reload_config(source) if isinstance(source, Config) else load_config(source)
+    if not trains and not RunFolder(config.run.dir).record():
+        config.run.from_ = config.run.from_step = None  # no run starts here, so `model.path` is what is evaluated
     # An embedded Ray starts on other cores, while this one imports.
     start_ray = needs_ray and is_embedded(config.cluster.address)
     with (

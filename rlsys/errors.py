@@ -13,6 +13,17 @@ class RunError(RuntimeError):
 
 
 @contextmanager
+def renaming_key(usual_key: str, key: str) -> Iterator[None]:
+    """Makes an InputError from the block name `key`, where code that usually serves `usual_key` has named that."""
+    try:
+        yield
+    except InputError as error:
+        if not str(error).startswith(f"{usual_key}: "):
+            raise
+        raise InputError(key + str(error).removeprefix(usual_key)) from None
+
+
+@contextmanager
 def blaming(key: str) -> Iterator[None]:
     """Turns a ValueError from the block, such as a file reader's, into an InputError that names the config `key`."""
     try:

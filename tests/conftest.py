@@ -4,6 +4,7 @@ os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo" if os.uname().sysn
 # The tests compare with CPU arithmetic, and start more ranks than a machine has cards.
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 os.environ.pop("RAY_ADDRESS", None)
+os.environ.pop("RAY_API_SERVER_ADDRESS", None)
 
 import gc
 from functools import cache

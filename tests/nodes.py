@@ -23,10 +23,10 @@ NO_RAY = "/dev/null/a test that starts Ray needs pytest.mark.ray"
 
 
 class Nodes:
-    def __init__(self, process, folder):
+    def __init__(self, process, folder, head_cpus):
         self._process = process
         self.folder = folder  # with Ray's files, and the temporary files and HOME of its jobs
-        self.address, self.url, self.token, self.logs = self._ask("head")
+        self.address, self.url, self.token, self.logs = self._ask("head", head_cpus)
 
     def add(self, name, **options):
         """The node has 100 of a resource of that name."""
@@ -60,8 +60,8 @@ class Nodes:
 
 
 @contextmanager
-def cluster(env=None, node_types=None, autoscaler=2):
-    """With a head that offers no cores, and no other node yet.
+def cluster(env=None, node_types=None, autoscaler=2, head_cpus=0):
+    """With a head, and no other node yet.
 
     With `node_types`, as in a cluster launcher's file, that version of Ray's autoscaler adds such nodes.
     """
@@ -79,7 +79,7 @@ def cluster(env=None, node_types=None, autoscaler=2):
             env |= _autoscaler_environment(node_types, autoscaler)
         process = subprocess.Popen([sys.executable, "-P", __file__], env=env, **options)
         try:
-            yield Nodes(process, Path(short))
+            yield Nodes(process, Path(short), head_cpus)
         finally:
             process.communicate()
 
@@ -153,7 +153,7 @@ def _serve():
         answer = None
         if command == "head":
             head = ray.add_node(
-                num_cpus=0, dashboard_host="127.0.0.1", dashboard_port=0, **small | _autoscaler_options()
+                num_cpus=arguments[0], dashboard_host="127.0.0.1", dashboard_port=0, **small | _autoscaler_options()
             )
             token = os.environ.get("RAY_AUTH_TOKEN") or Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
             answer = ray.address, f"http://{head.webui_url}", token, head.get_logs_dir_path()

@@ -35,9 +35,10 @@ def _forward(model, segment, temperature):
     )
 
 
-def load_for(config):
+def load_for(config, folder=None):
     """With a world model's frame codes, and its cross-attention's weights in `.cross`."""
-    model, stored = load(config.model.path), Path(config.model.path, "instruction.safetensors")
+    folder = folder or config.model.path
+    model, stored = load(folder), Path(folder, "instruction.safetensors")
     model.codes = config.world.frame_codes
     model.cross = {name: w.requires_grad_() for name, w in load_file(stored).items()} if stored.exists() else {}
 
@@ -69,7 +70,8 @@ class Trainer:
 
     def __init__(self, config):
         self.config, self.algorithm, self.version = config, config.algorithm, 0
-        self.model, self.reference = load_for(config), load_for(config).requires_grad_(False)
+        self.model = load_for(config)
+        self.reference = load_for(config, config.algorithm.reference.model).requires_grad_(False)
         self.parameters = {f"policy.model.{name}": p for name, p in self.model.named_parameters()}
         self.parameters |= {f"policy.instruction.{name}": p for name, p in self.model.cross.items()}
         o = config.optimizer

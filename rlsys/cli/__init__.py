@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import rlsys
 from rlsys.cli.kinds import add_commands, keep_deepspeed_quiet
@@ -16,6 +17,10 @@ from rlsys.errors import InputError, RunError
 from rlsys.examples import copy_recipe, listing
 from rlsys.utils.signals import Stopped
 from rlsys.utils.text import printable
+
+if TYPE_CHECKING:
+    from rlsys.config.schema import Config
+    from rlsys.config.sweeps import Sweep
 
 _SCALABLE_ROLES = ("rollout", "reference", "reward")
 
@@ -42,11 +47,36 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    rlsys.train(rlsys.load_config(arguments.config, arguments.overrides))
+    if arguments.sweep:
+        from rlsys.cli.sweep import train_sweep
+
+        train_sweep(_sweep(arguments, rlsys.load_config))
+    else:
+        rlsys.train(rlsys.load_config(arguments.config, _overrides(arguments)))
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    rlsys.check(rlsys.load_config(arguments.config, arguments.overrides))
+    if arguments.sweep:
+        from rlsys.cli.sweep import check_sweep
+
+        check_sweep(_sweep(arguments, rlsys.load_config))
+    else:
+        rlsys.check(rlsys.load_config(arguments.config, _overrides(arguments)))
+
+
+def _overrides(arguments: argparse.Namespace) -> list[str]:
+    """Returns the command's overrides, with the one that `--name` stands for."""
+    from rlsys.config.secrets import escaped
+
+    if arguments.name is None:
+        return arguments.overrides
+    return [*arguments.overrides, f"run.name={json.dumps(escaped(arguments.name), ensure_ascii=False)}"]
+
+
+def _sweep(arguments: argparse.Namespace, load: Callable[[str, Sequence[str]], "Config"]) -> "Sweep":
+    from rlsys.config.sweeps import load_sweep
+
+    return load_sweep(lambda chosen: load(arguments.config, [*_overrides(arguments), *chosen]), arguments.sweep)
 
 
 def _eval(arguments: argparse.Namespace) -> None:
@@ -56,23 +86,40 @@ def _eval(arguments: argparse.Namespace) -> None:
 
 
 def _submit(arguments: argparse.Namespace) -> int:
-    from rlsys.cli.submit import submit
+    from rlsys.cli.submit import Options, submit
+    from rlsys.config.loading import load_for_cluster
 
-    return submit(
-        arguments.config,
-        arguments.overrides,
-        arguments.address,
-        detach=arguments.detach,
-        shared=arguments.shared,
-        env=arguments.env,
-    )
+    options = Options(arguments.address, arguments.detach, arguments.shared, arguments.env, arguments.pip)
+    if arguments.sweep:
+        sweep = _sweep(arguments, load_for_cluster)
+        return submit(sweep.configs, sweep.folder, options)
+    return submit([load_for_cluster(arguments.config, _overrides(arguments))], None, options)
 
 
-def _scale(arguments: argparse.Namespace) -> int:
-    from rlsys.cli.submit import scale
+def _status(arguments: argparse.Namespace) -> None:
+    from rlsys.cli.jobs import status
+
+    status(arguments.job, arguments.address)
+
+
+def _scale(arguments: argparse.Namespace) -> None:
+    from rlsys.cli.jobs import scale
 
     counts = {role: getattr(arguments, role) for role in _SCALABLE_ROLES if getattr(arguments, role) is not None}
-    return scale(arguments.run_dir, counts, arguments.address)
+    scale(arguments.job, counts, arguments.address)
+
+
+def _stop(arguments: argparse.Namespace) -> None:
+    from rlsys.cli.jobs import stop
+
+    stop(arguments.job, arguments.address)
+
+
+def _fetch(arguments: argparse.Namespace) -> None:
+    from rlsys.cli.jobs import fetch
+
+    models = [model for model in ("model", "best") if getattr(arguments, model)]
+    fetch(arguments.job, Path(arguments.folder), models, arguments.address)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -87,15 +134,19 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
+    from rlsys.reporting.comparison import show_comparison
     from rlsys.reporting.page import write_report
-    from rlsys.runs.folder import RunFolder
+    from rlsys.runs.folder import REPORT, RunFolder
 
-    folders = [RunFolder.existing(path) for path in arguments.run_dirs]
-    default = folders[0].report if len(folders) == 1 else "report.html"
+    paths = arguments.run_dirs
+    folders = [folder for path in paths for folder in RunFolder.at_or_in(path) or [RunFolder.existing(path)]]
+    default = Path(paths[0], REPORT) if len(paths) == 1 else REPORT
     file = Path(arguments.output or default)
     if file.suffix.lower() not in (".html", ".htm") or not file.parent.is_dir():
         raise InputError(f"--output: {file} must be an .html file, in a folder that exists")
     write_report(folders, file)
+    if [folder.path for folder in folders] != list(map(Path, paths)):  # a sweep's folder is among them
+        show_comparison(folders)
     print(printable(str(file)))
 
 
@@ -115,6 +166,29 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _add_job_commands(add: Callable[..., argparse.ArgumentParser], submit: argparse.ArgumentParser) -> None:
+    """Adds the commands that name a job, and gives them and `submit` the dashboard's address."""
+    status = add("status", _status, "show the progress of a run, or of all on a cluster, and what each waits for")
+    scale = add("scale", _scale, "change the numbers of workers of a running job")
+    stop = add("stop", _stop, "have a running job save and stop")
+    fetch = add("fetch", _fetch, "copy a run's report and metrics, and if asked its model, to this machine")
+    meaning = "a job's id, or the folder of a run or a sweep"
+    status.add_argument("job", metavar="JOB", nargs="?", help=f"{meaning} (default: all)")
+    for command in (scale, stop, fetch):
+        command.add_argument("job", metavar="JOB", help=meaning)
+    for command in (submit, status, scale, stop, fetch):
+        command.add_argument(
+            "--address",
+            metavar="URL",
+            help="the dashboard's (default: RAY_API_SERVER_ADDRESS, or http://127.0.0.1:8265)",
+        )
+    for role in _SCALABLE_ROLES:
+        scale.add_argument(f"--{role}", type=int, metavar="N")
+    fetch.add_argument("folder", metavar="FOLDER", help="a new one, or that of an earlier fetch")
+    fetch.add_argument("--model", action="store_true", help="also the model with which the run finished")
+    fetch.add_argument("--best", action="store_true", help="also the model of its best evaluation")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rlsys", description=(rlsys.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"rlsys {rlsys.__version__}")
@@ -132,22 +206,23 @@ def _parser() -> argparse.ArgumentParser:
     for command in (train, check, evaluate, submit):
         command.add_argument("config", metavar="CONFIG", help="a YAML file, or a shipped recipe such as quickstart")
         command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as run.steps=20")
+    for command in (train, check, submit):
+        command.add_argument("--name", help="the run's, in Ray's dashboard (default: that of its folder)")
+        command.add_argument(
+            "--sweep", metavar="KEY=A,B", action="append", default=[], help="a run for each value; may be repeated"
+        )
     evaluate.add_argument(
         "--step", type=int, help="the checkpoint in run.dir (default: the newest, if any); 0 is model.path itself"
     )
-    submit.add_argument("--address", required=True, metavar="URL", help="the dashboard's, as http://127.0.0.1:8265")
     submit.add_argument("--detach", action="store_true", help="print the job's id, and do not follow its log")
     for flag, metavar, explanation in (
         ("--shared", "FOLDER", "the nodes have this folder, so nothing in it is shipped"),
         ("--env", "NAME", "hand this environment variable to the job"),
+        ("--pip", "REQUIREMENT", "install this for the job: a library, a wheel, or a requirements file"),
     ):
         submit.add_argument(flag, metavar=metavar, action="append", default=[], help=explanation)
 
-    scale = add("scale", _scale, "change the numbers of workers of a running job")
-    scale.add_argument("run_dir", metavar="RUN_DIR")
-    scale.add_argument("--address", metavar="URL", help="the dashboard's, if this machine does not see RUN_DIR")
-    for role in _SCALABLE_ROLES:
-        scale.add_argument(f"--{role}", type=int, metavar="N")
+    _add_job_commands(add, submit)
 
     doctor = add(
         "doctor", _doctor, "check that this machine or a cluster can train, and print a remedy for each failure"
@@ -164,9 +239,9 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--step", type=int, help="the checkpoint (default: the newest)")
     export.add_argument("--merge", action="store_true", help="a LoRA run's whole model, in place of its adapter")
 
-    report = add("report", _report, "write one HTML page of the curves and samples of one or more runs")
+    report = add("report", _report, "write one HTML page of the curves and samples of one or more runs, or a sweep")
     report.add_argument("run_dirs", metavar="RUN_DIR", nargs="+")
-    report.add_argument("-o", "--output", metavar="FILE", help="default: report.html, for one run in its folder")
+    report.add_argument("-o", "--output", metavar="FILE", help="default: report.html, for one RUN_DIR in that folder")
 
     recipes = add("recipes", _recipes, "list the shipped recipes, or copy one out as a starting point")
     recipes.add_argument("name", metavar="NAME", nargs="?")

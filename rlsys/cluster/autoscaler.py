@@ -5,17 +5,16 @@ the demands that wait. So a job makes its demands, and is placed on the nodes th
 """
 
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
 from rlsys.cluster import ray_internals
+from rlsys.cluster.placement import Bundle, listed, total_demand
 from rlsys.errors import RunError
+from rlsys.reporting.progress import Wait
 
-FIRST_REPORT = 20.0  # seconds of waiting after which the user is told of it
-LATER_REPORTS = 60.0  # seconds between later reports
 _POLL_SECONDS = 0.2
 _STARTUP_SECONDS = 60.0  # KubeRay's autoscaler starts after the head, so a job can be there first
 
@@ -35,35 +34,38 @@ def has_autoscaler() -> bool:
     return active_types.keys().isdisjoint(ray_internals.placeholder_node_type(node["NodeID"]) for node in ray.nodes())
 
 
-def request_nodes(bundles: Sequence[dict[str, float]], timeout: float, tell: Callable[[str, str], None]) -> None:
+def request_nodes(bundles: Sequence[Bundle], timeout: float, wait: Wait) -> None:
     """Returns once the cluster has room for each of the `bundles` of resources, or the autoscaler adds no more for it.
 
-    Raises RunError after `timeout` seconds. `tell` takes the kind of an event, and its message.
+    Raises RunError after `timeout` seconds. Meanwhile `wait` says what is missing.
     """
     is_refused = _v2_refuses if ray_internals.uses_autoscaler_v2() else _V1Refusal()
     began = time.monotonic()
-    next_report = FIRST_REPORT
     # A group for each, as the autoscaler adds nothing for a group that it cannot fill. They end with the driver.
     groups = [ray.util.placement_group([bundle]) for bundle in bundles]
     try:
         waiting = groups
-        while waiting := [group for group in waiting if ray.util.placement_group_table(group)["state"] != "CREATED"]:
+        while waiting := [group for group in waiting if not is_created(group)]:
             if is_refused(waiting):
                 return
-            waited = time.monotonic() - began
-            if waited >= timeout:
+            missing = listed(total_demand(group.bundle_specs[0] for group in waiting))
+            if time.monotonic() - began >= timeout:
                 raise RunError(
                     f"cluster.start_timeout: after {timeout:g} s the autoscaler had not added nodes for "
-                    f"{_total(waiting)}. `ray status` shows what it is waiting for. With cluster.wait_for_nodes=false "
+                    f"{missing}. `ray status` shows what it is waiting for. With cluster.wait_for_nodes=false "
                     "the job takes the nodes that are there"
                 )
-            if waited >= next_report:
-                tell("waiting", f"The job has waited {waited:.0f} of {timeout:g} s for nodes with {_total(waiting)}")
-                next_report += LATER_REPORTS
+            wait.what = f"the autoscaler to add nodes with {missing}"
+            wait.for_resources = True
             time.sleep(_POLL_SECONDS)
     finally:
         for group in groups:
             ray.util.remove_placement_group(group)
+
+
+def is_created(group: PlacementGroup) -> bool:
+    """Returns whether Ray has found room for all of a placement group."""
+    return ray.util.placement_group_table(group)["state"] == "CREATED"
 
 
 def _v2_refuses(groups: Sequence[PlacementGroup]) -> bool:
@@ -97,10 +99,3 @@ class _V1Refusal:
             is_idle = status["load_metrics_report"]["pg_demand"] and not is_adding
             self._idle_reports = self._idle_reports + 1 if is_idle else 0
         return self._idle_reports >= 2
-
-
-def _total(groups: Sequence[PlacementGroup]) -> str:
-    total = Counter[str]()
-    for group in groups:
-        total.update(group.bundle_specs[0])
-    return ", ".join(f"{amount:g} {name}" for name, amount in sorted(total.items()))

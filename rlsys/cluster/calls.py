@@ -30,6 +30,10 @@ class RestartFromCheckpoint(Exception):
     """Something is gone that only the last checkpoint brings back: a learner rank, or an object in the store."""
 
 
+class NoPlace(RunError):
+    """A worker has waited for `cluster.start_timeout` for a place, after its own was lost or as an added one."""
+
+
 async def result(ref: Awaitable[T], role: Role[Any]) -> T:
     """Returns the value of an actor's call. An error that is ours loses Ray's wrapping; a bug keeps its traceback."""
     try:

@@ -5,21 +5,23 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 import ray
+from ray.job_config import JobConfig
 
 from rlsys.cluster.autoscaler import has_autoscaler, request_nodes
 from rlsys.cluster.local.embedded import embedded_ray, is_embedded
 from rlsys.cluster.local.head import usable_cores
-from rlsys.cluster.placement import Node, most_gpus, place
+from rlsys.cluster.placement import Bundle, Node, has_room, job_bundles, most_gpus, place
 from rlsys.cluster.ray_internals import overriding_constant, visible_gpus
 from rlsys.config.schema import Config
-from rlsys.errors import InputError
+from rlsys.errors import InputError, RunError
+from rlsys.reporting.progress import Wait
 
 _STORE_SHARE = 0.3  # of the free memory, which Ray gives the object store by default
 _MAX_STORE_SHARE = 0.5  # the most that we give it
@@ -54,20 +56,27 @@ def cluster_nodes() -> list[Node]:
     ]
 
 
-def grow_cluster(config: Config, roles: Sequence[str], tell: Callable[[str, str], None]) -> None:
-    """Has the autoscaler add nodes for the `roles`, as far as it will. `tell` takes an event's kind and message."""
-    timeout = config.cluster.start_timeout
+def grow_cluster(config: Config, roles: Sequence[str], wait: Wait) -> None:
+    """Has the autoscaler add nodes for the `roles`, as far as it will. Meanwhile `wait` says what is missing."""
+
+    def request(bundles: list[Bundle]) -> None:
+        try:
+            request_nodes(bundles, config.cluster.start_timeout, wait)
+        except RunError:
+            if not has_room(cluster_nodes(), bundles):  # if it has, the job waits its turn for the nodes that are there
+                raise
+
     # GPUs first: how many come decides what `gpus: auto` is, and so which roles need other nodes.
-    request_nodes(most_gpus(config, roles), timeout, tell)
-    placements = place(config, roles, cluster_nodes(), grows=True).values()
-    request_nodes([bundle for placement in placements for bundle in placement.bundles], timeout, tell)
+    request(most_gpus(config, roles))
+    request(list(job_bundles(place(config, roles, cluster_nodes(), grows=True)).values()))
 
 
 @contextmanager
-def connect(address: str | None, store_bytes: int = 0) -> Iterator[Connection]:
+def connect(address: str | None, store_bytes: int = 0, name: str | None = None) -> Iterator[Connection]:
     """Joins the cluster at `address`, or an embedded one whose object store has `store_bytes` or more, for the block.
 
-    A connection that this process already has is used as it is. Raises InputError if the cluster cannot be joined.
+    The dashboard shows `name` for the job. A connection that this process already has is used as it is. Raises
+    InputError if the cluster cannot be joined.
     """
     if ray.is_initialized():
         yield _open[-1] if _open else Connection(dashboard=None, grows=has_autoscaler())
@@ -82,21 +91,21 @@ def connect(address: str | None, store_bytes: int = 0) -> Iterator[Connection]:
                 embedded.restart(wanted)
             address, dashboard = embedded.addresses()
             stack.enter_context(overriding_constant("ENABLE_RAY_CLUSTER", False))
-            _join(address)
+            _join(address, name)
             loopback = "lo" if sys.platform == "linux" else "lo0"
             env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
             env |= {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}  # the user's, and not Ray's private ones
             env["RLSYS_TMPDIR"] = str(embedded.folder)  # for vLLM's files, which then go with Ray's
             _open.append(Connection(dashboard, worker_env=env, forking_python=embedded.forking_python))
         else:
-            dashboard = _join(address or os.environ["RAY_ADDRESS"])
+            dashboard = _join(address or os.environ["RAY_ADDRESS"], name)
             _open.append(Connection(dashboard, grows=has_autoscaler()))
         stack.callback(_open.pop)
         stack.callback(ray.shutdown)
         yield _open[-1]
 
 
-def _join(address: str) -> str | None:
+def _join(address: str, name: str | None) -> str | None:
     """Joins the cluster, and returns its dashboard's address."""
     host, _, port = address.rpartition(":")
     try:
@@ -105,6 +114,7 @@ def _join(address: str) -> str | None:
                 raise ConnectionError("it must be `auto`, or the head's host:port (6379 by default)")
             # Ray itself would retry for many minutes.
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        return ray.init(address=address, logging_level=logging.ERROR).dashboard_url
+        job_config = JobConfig(metadata={"job_name": name} if name else {})
+        return ray.init(address=address, logging_level=logging.ERROR, job_config=job_config).dashboard_url
     except (OSError, OverflowError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"cluster.address: cannot join the Ray cluster at {address}: {error}") from None

@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,13 +14,13 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rlsys.cluster.actors import A, Actor, Site, Started, Surroundings
-from rlsys.cluster.autoscaler import FIRST_REPORT, LATER_REPORTS
-from rlsys.cluster.calls import result, within
+from rlsys.cluster.calls import NoPlace, result, within
 from rlsys.cluster.connection import Connection
 from rlsys.cluster.gpu_sharing import Gpu, GpuLease, GpuLocks
 from rlsys.cluster.monitor import Monitor
-from rlsys.cluster.placement import Placement
+from rlsys.cluster.placement import Placement, listed
 from rlsys.cluster.remote import ActorHandle, Call, remote_call
+from rlsys.cluster.reservation import ReservedPlace
 from rlsys.cluster.roles import Role, StartContext
 from rlsys.config.secrets import FORWARDED
 from rlsys.errors import RunError
@@ -28,6 +28,8 @@ from rlsys.kinds import KINDS
 from rlsys.utils.allocator import ALLOCATOR
 
 T = TypeVar("T")
+
+_POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Worker(Generic[A]):
     name: str
     actor: ActorHandle[A]
     placement: Placement
+    place: ReservedPlace | None  # None if it asks Ray for nothing
     gpus: set[Gpu] = field(default_factory=set)  # filled once it is placed
 
     async def call(self, call: Call[A, T]) -> T:
@@ -49,6 +52,7 @@ class Worker(Generic[A]):
 class Launcher:
     """Creates, places and starts the workers of one job."""
 
+    run: str  # its name
     connection: Connection
     monitor: Monitor
     gpu_lease: GpuLease
@@ -58,39 +62,40 @@ class Launcher:
     gpu_locks: GpuLocks = field(default_factory=GpuLocks)
 
     def create(
-        self, role: Role[A], index: int, placement: Placement, strategy: Any = None, hosts: Sequence[Site] = ()
+        self, role: Role[A], index: int, placement: Placement, place: ReservedPlace | None, hosts: Sequence[Site] = ()
     ) -> Worker[A]:
         """Asks Ray for a worker, and returns at once. A colocated one runs on the GPUs that Ray gave its `hosts`."""
         env = self.connection.worker_env | {"TOKENIZERS_PARALLELISM": "false"}
         env |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(placement.threads))
+        strategy: Any = place.strategy if place else "SPREAD"
         if hosts:
             gpus = ",".join(host.gpus for host in hosts)
             env |= {"CUDA_VISIBLE_DEVICES": gpus, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
             strategy = NodeAffinitySchedulingStrategy(hosts[0].node, soft=False)
         elif not placement.gpus:
             env |= ALLOCATOR | {"CUDA_VISIBLE_DEVICES": ""}  # Ray would leave every GPU visible
-            strategy = strategy or "SPREAD"  # Ray would pile up workers that reserve next to nothing
         runtime_env: dict[str, Any] = {"env_vars": env}
         if self.connection.forking_python and not placement.uses_gpus:
             runtime_env["py_executable"] = self.connection.forking_python
         name = f"{role.name} {index}"
         actor = ActorHandle(
             role.actor,
+            self.run,
             name,
-            num_cpus=placement.cpus,
+            num_cpus=0 if hosts else placement.cpus,  # its hosts' place has room for it
             num_gpus=placement.gpus,
             resources=dict(placement.resources),
             scheduling_strategy=strategy,
             runtime_env=runtime_env,
         )
-        return Worker(role, name, actor, placement)
+        return Worker(role, name, actor, placement, place)
 
     async def place(self, worker: Worker[A]) -> Site:
-        """Waits until a worker has a process, and returns where. Raises RunError after `cluster.start_timeout`."""
+        """Waits until a worker has a process, and returns where. Raises RunError if that takes too long."""
         # Secrets go in a call, since Ray logs a runtime environment and shows it in the dashboard.
         env = {name: os.environ[name] for name in os.environ.get(FORWARDED, "").split()}
         enter = remote_call(Actor.enter, Surroundings(sys.path, KINDS, env, self.marker, self.secrets))
-        site = await self._wait(worker.call(enter), worker.name, worker.placement.demand)
+        site = await self._wait(worker, worker.call(enter))
         worker.gpus.update((site.node, gpu) for gpu in site.gpus.split(",") if gpu)
         return site
 
@@ -118,30 +123,38 @@ class Launcher:
             return await worker.call(worker.role.start(context))
 
         late = RunError(f"cluster.start_timeout: {worker.name} did not load its model within {self.timeout:g} s")
-        started = await within(self.timeout, load(), late)
+        with self.monitor.progress.waiting_for(f"{worker.name} to load"):
+            started = await within(self.timeout, load(), late)
         for note in started.notes:
             self.monitor.note(note)
         return started
 
-    async def _wait(self, placed: Awaitable[Site], name: str, demand: Mapping[str, float]) -> Site:
-        """An actor that cannot be placed would wait for ever. Meanwhile an autoscaler sees what it asks for."""
-        task = asyncio.ensure_future(placed)
-        began = time.monotonic()
-        pause = FIRST_REPORT
+    async def _wait(self, worker: Worker[A], entered: Awaitable[Site]) -> Site:
+        """An actor whose place is gone would wait for ever. Meanwhile an autoscaler sees what it asks for."""
+        task = asyncio.ensure_future(entered)
+        deadline = time.monotonic() + self.timeout
+        late = f"cluster.start_timeout: after {self.timeout:g} s"
         try:
-            while not (await asyncio.wait([task], timeout=min(pause, began + self.timeout - time.monotonic())))[0]:
-                pause = LATER_REPORTS
-                waited = time.monotonic() - began
-                free = ray.available_resources()
-                wants = f"It asks for {_listed(demand)}, and the cluster has {_listed(demand, free)} free"
-                if waited >= self.timeout:
-                    raise RunError(f"cluster.start_timeout: after {self.timeout:g} s {name} had no place. {wants}")
-                self.monitor.emit("waiting", f"{name} has waited {waited:.0f} of {self.timeout:g} s. {wants}")
+            with self.monitor.progress.waiting_for(f"{worker.name} to start") as wait:
+                while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
+                    lacking = _lacking(worker.place)
+                    if wait.for_resources and not lacking:
+                        deadline = time.monotonic() + self.timeout  # it has only now begun to start
+                    wait.for_resources = bool(lacking)
+                    wait.what = f"a place for {worker.name}: {lacking}" if lacking else f"{worker.name} to start"
+                    if time.monotonic() < deadline:
+                        continue
+                    if lacking:
+                        raise NoPlace(f"{late} {worker.name} had no place: {lacking}")
+                    raise RunError(f"{late} the process of {worker.name} had not started, though it has its place")
             return task.result()
         finally:
             task.cancel()
 
 
-def _listed(demand: Mapping[str, float], amounts: Mapping[str, float] | None = None) -> str:
-    amounts = demand if amounts is None else amounts
-    return ", ".join(f"{amounts.get(name, 0):g} {name}" for name in demand) or "nothing"
+def _lacking(place: ReservedPlace | None) -> str:
+    """Returns in words what a place waits for, or nothing if it is held."""
+    if place is None or place.is_held:
+        return ""
+    free = listed(place.bundle, ray.available_resources())
+    return f"it asks for {listed(place.bundle)}, and the cluster has {free} free"

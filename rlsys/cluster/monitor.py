@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -11,8 +11,8 @@ from ray.util.metrics import Gauge
 
 from rlsys.config.schema import Config
 from rlsys.errors import RunError
-
-Emit = Callable[[str, str], None]  # takes the kind of an event, and its message
+from rlsys.reporting.metrics import measured
+from rlsys.reporting.progress import Progress
 
 # By gauge, the key of metrics.jsonl that it follows.
 _FOLLOWED = {
@@ -33,22 +33,25 @@ _OTHERS = {
 
 
 class Monitor:
-    """Emits events, keeps the gauges current, and counts restarts. `emit` gets each event."""
+    """Emits events, keeps the gauges current, and counts restarts."""
 
-    def __init__(self, config: Config, emit: Emit) -> None:
+    def __init__(self, config: Config, progress: Progress) -> None:
         self._config = config
-        self.emit = emit
+        self.progress = progress
+        self.emit = progress.emit
         self._furthest_step = -1
         self._notes = set[str]()
         self._restarts = Counter[str]()  # by role
         self._restarts_since_step = Counter[str]()  # by worker
         self._values: dict[tuple[str, tuple[tuple[str, str], ...]], float] = {}
-        self._tags = {"run": Path(config.run.dir).name, "JobId": ray.get_runtime_context().get_job_id()}
+        self._tags = {"run": config.run.shown_name, "JobId": ray.get_runtime_context().get_job_id()}
         gauges = {name: (f"{key} of the last step", ()) for name, key in _FOLLOWED.items()} | _OTHERS
         self._gauges = {name: Gauge(f"rlsys_{name}", doc, (*self._tags, *tags)) for name, (doc, tags) in gauges.items()}
 
     def step(self, row: Mapping[str, Any]) -> None:
-        """Sets the gauges from a row of metrics.jsonl."""
+        """Sets the gauges and the progress from a row of metrics.jsonl."""
+        self.progress.step(row)
+        row = measured(row, self._config.algorithm.reference.beta)
         if row["step"] > self._furthest_step:
             self._furthest_step = row["step"]
             self._restarts_since_step.clear()
@@ -70,8 +73,10 @@ class Monitor:
             self._notes.add(message)
             self.emit("note", message)
 
-    def ready(self, role: str, workers: int) -> None:
-        """Records how many workers of a role are ready."""
+    def ready(self, role: str, workers: int, wanted: int) -> None:
+        """Records how many workers of a role are ready, and how many the job wants."""
+        status = self.progress.status
+        self.progress.status = replace(status, workers=status.workers | {role: [workers, wanted]})
         self._set("workers", workers, role=role)
         self._set("restarts", self._restarts[role], role=role)
 

@@ -1,7 +1,7 @@
 """What each actor asks of the cluster, and whether the cluster has it. Plain arithmetic, so a dry run can do it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rlsys.cluster.gpu_assignment import assign_gpus
@@ -11,7 +11,11 @@ from rlsys.errors import InputError
 
 # `cpus: auto` reserves next to nothing, but enough to keep actors off a head node that offers no cores.
 _TOKEN_CPUS = 0.001
+_MOST_TOKEN_CPUS = 0.02  # in a bundle, which may be for several ranks
 _PLENTY = 1e9  # of a resource
+
+Bundle = dict[str, float]  # resources that must be on one node
+Seat = tuple[str, int]  # a role, and the index of one of its bundles
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,12 @@ class Placement:
     neighbours: int = 1  # this many ranks in a row are on one node, for the shards of a colocated worker
 
     @property
-    def demand(self) -> dict[str, float]:
+    def demand(self) -> Bundle:
         amounts = {"CPU": self.cpus, "GPU": self.gpus, **self.resources}
         return {name: amount for name, amount in amounts.items() if amount}
 
     @property
-    def bundles(self) -> list[dict[str, float]]:
+    def bundles(self) -> list[Bundle]:
         """The demand of all the role's workers, in parts that each need one node."""
         bundle = {name: amount * self.neighbours for name, amount in self.demand.items()}
         return [bundle] * (self.workers // self.neighbours) if bundle else []
@@ -56,6 +60,10 @@ class Placement:
     @property
     def uses_gpus(self) -> bool:
         return self.colocated or self.gpus > 0
+
+    def first_host(self, index: int, ranks: int) -> int:
+        """Returns the first of the learner ranks on whose GPUs the colocated worker `index` runs."""
+        return index * self.shards % ranks
 
     def __str__(self) -> str:
         gpus = "colocated on the learners' GPUs" if self.colocated else f"{self.gpus:g} GPUs"
@@ -97,7 +105,61 @@ def place(config: Config, roles: Sequence[str], nodes: Sequence[Node], grows: bo
     return _with_threads(config, placements, nodes)
 
 
-def most_gpus(config: Config, roles: Sequence[str]) -> list[dict[str, float]]:
+def job_bundles(placements: Mapping[str, Placement]) -> dict[Seat, Bundle]:
+    """Returns all that a job reserves, in the order in which it is placed: the learners, and then large before small.
+
+    A colocated worker has no bundle. Its cores are part of that of the learner whose GPU it uses.
+    """
+    roles = sorted(placements, key=lambda role: (role != "learner", -placements[role].gpus, -placements[role].cpus))
+    bundles: dict[Seat, Bundle] = {}
+    for role in roles:
+        if not placements[role].colocated:
+            bundles |= {(role, index): dict(bundle) for index, bundle in enumerate(placements[role].bundles)}
+    for placement in placements.values():
+        for index in range(placement.workers if placement.colocated and placement.cpus > _TOKEN_CPUS else 0):
+            learner = placements["learner"]
+            bundle = bundles["learner", placement.first_host(index, learner.workers) // learner.neighbours]
+            bundle["CPU"] = bundle.get("CPU", 0) + placement.cpus
+    return bundles
+
+
+def total_demand(bundles: Iterable[Bundle]) -> Bundle:
+    """Returns the sum of the `bundles`."""
+    total: Bundle = {}
+    for bundle in bundles:
+        total |= {name: total.get(name, 0) + amount for name, amount in bundle.items()}
+    return total
+
+
+def real_demand(bundles: Iterable[Bundle]) -> Bundle:
+    """Returns the sum of the `bundles`, without what `cpus: auto` reserves."""
+    return total_demand(
+        {name: amount for name, amount in bundle.items() if name != "CPU" or amount > _MOST_TOKEN_CPUS}
+        for bundle in bundles
+    )
+
+
+def has_room(nodes: Sequence[Node], bundles: Iterable[Bundle]) -> bool:
+    """Returns whether the `bundles` would fit the `nodes`, each on the fullest that takes it, if nothing else ran."""
+    free = [node.capacity for node in nodes]
+    # Those that are pinned to some nodes choose first.
+    for bundle in sorted(bundles, key=lambda bundle: bundle.keys() <= {"CPU", "GPU"}):
+        fitting = [left for left in free if all(left.get(name, 0) >= amount - 1e-9 for name, amount in bundle.items())]
+        if not fitting:
+            return False
+        fullest = min(fitting, key=lambda left: (left["GPU"], left["CPU"]))
+        for name, amount in bundle.items():
+            fullest[name] -= amount
+    return True
+
+
+def listed(demand: Mapping[str, float], amounts: Mapping[str, float] | None = None) -> str:
+    """Returns a `demand` in words, or else the `amounts` of the same resources."""
+    amounts = demand if amounts is None else amounts
+    return ", ".join(f"{round(amounts.get(name, 0), 3):g} {name}" for name in demand) or "nothing"
+
+
+def most_gpus(config: Config, roles: Sequence[str]) -> list[Bundle]:
     """Returns the bundles with GPUs that the job would take of a cluster that has enough of everything."""
     resources = {name: _PLENTY for role in roles for name in ROLES[role].settings(config).resources}
     placements = place(config, roles, [Node(_PLENTY, _PLENTY, resources=resources)])

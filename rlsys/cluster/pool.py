@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +19,7 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 _PAUSE = 10.0  # seconds
+_MOST_NAMED = 8  # of a call's prompts
 
 
 @dataclass(frozen=True)
@@ -29,23 +30,52 @@ class Limit:
     key: str  # of the config
 
 
+@dataclass(frozen=True)
+class Label:
+    """What messages call a piece of work."""
+
+    what: str  # as "the reward math"
+    prompts: Sequence[str | int] = ()  # their ids
+
+    def __str__(self) -> str:
+        return f"{self.what} on {self._ids(repr)}" if self.prompts else self.what
+
+    def at(self, worker: str) -> str:
+        """Returns the words for a job that waits for `worker` to do this."""
+        return f"{worker}, {self._ids(str)} ({self.what})" if self.prompts else f"{worker} ({self.what})"
+
+    def _ids(self, spell: Callable[[object], str]) -> str:
+        others = " and others" if len(self.prompts) > _MOST_NAMED else ""
+        return f"prompt {', '.join(map(spell, self.prompts[:_MOST_NAMED]))}{others}"
+
+
 @dataclass
 class _Work(Generic[A]):
     call: Call[A, Any]
     objects: int
-    what: str
+    label: Label
     limit: Limit
     outcome: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     hung: bool = False
 
 
 class Pool(Generic[A]):
-    """Each place in it is a task that starts a worker, feeds it from the queue, and starts another if it is lost."""
+    """Has a task for each index, which starts a worker, feeds it from the queue, and starts another if it is lost."""
 
     def __init__(
-        self, role: Role[A], launcher: Launcher, create: Callable[[int], Worker[A]], context: StartContext, limit: Limit
+        self,
+        role: Role[A],
+        launcher: Launcher,
+        create: Callable[[int], Worker[A]],
+        vacate: Callable[[int], None],
+        context: StartContext,
+        limit: Limit,
     ) -> None:
-        """`create` takes a worker's index. `limit` holds for each call that has none of its own."""
+        """`create` takes a worker's index, and so does `vacate`, once no worker is to have it any more.
+
+        `limit` holds for each call that has none of its own.
+        """
+        self._vacate = vacate
         self.role = role
         self.size = 0
         self.ready: dict[int, Worker[A]] = {}
@@ -53,16 +83,11 @@ class Pool(Generic[A]):
         self._create = create
         self._context = context
         self._limit = limit
-        self._places: dict[int, asyncio.Task[None]] = {}
+        self._tasks: dict[int, asyncio.Task[None]] = {}
         self._queue: deque[_Work[A]] = deque()
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
-        self._placed = set[int]()
         self._running = False
-
-    async def placed(self) -> None:
-        """Waits until each worker has a process, or the pool has failed."""
-        await self._until(lambda: self._failure or len(self._placed) >= self.size)
 
     async def started(self) -> None:
         """Waits until it has had all its workers once."""
@@ -75,32 +100,34 @@ class Pool(Generic[A]):
         """Sets the number of workers. New ones join when they are ready, and those that go finish their work first."""
         self.size = size
         for index in range(size):
-            if index not in self._places or self._places[index].done():
-                self._places[index] = asyncio.create_task(self._fill(index))
-        for index in [index for index in self._places if index >= size and index not in self.ready]:
-            self._places.pop(index).cancel()
+            if index not in self._tasks or self._tasks[index].done():
+                self._tasks[index] = asyncio.create_task(self._fill(index))
+        for index in [index for index in self._tasks if index >= size and index not in self.ready]:
+            self._tasks.pop(index).cancel()
+            self._vacate(index)
+        self._count_ready()
         self._announce()
 
     async def stop(self) -> None:
         """Ends all the workers."""
-        await cancel(*self._places.values())
+        await cancel(*self._tasks.values())
 
-    async def call(self, call: Call[A, T], *, what: str, limit: Limit | None = None) -> T:
-        """Sends a call to the next free worker, and returns its result. `what` names the work in messages."""
-        return (await self._submit(_Work(call, 0, what, limit or self._limit)))[0]
+    async def call(self, call: Call[A, T], label: Label, limit: Limit | None = None) -> T:
+        """Sends a call to the next free worker, and returns its result."""
+        return (await self._submit(_Work(call, 0, label, limit or self._limit)))[0]
 
     async def produce(
-        self, call: Call[A, tuple[S, *tuple[T, ...]]], objects: int, *, what: str
+        self, call: Call[A, tuple[S, *tuple[T, ...]]], objects: int, label: Label
     ) -> tuple[S, list[Ref[T]]]:
         """Sends a call that returns a summary and then `objects` values. Returns that, and references to those."""
-        return await self._submit(_Work(call, objects, what, self._limit))
+        return await self._submit(_Work(call, objects, label, self._limit))
 
     async def on_all(self, call: Call[A, None]) -> None:
         """Sends every ready worker a call that no replacement needs. One lost here is found out by its next work."""
 
         async def send(worker: Worker[A]) -> None:
             try:
-                await self._run(worker, _Work(call, 0, call.method.__name__, self._limit))
+                await self._run(worker, _Work(call, 0, Label(call.method.__name__), self._limit))
             except WorkerLost:
                 worker.actor.kill()
 
@@ -118,6 +145,7 @@ class Pool(Generic[A]):
         try:
             while await self._serve(index, self._create(index)) and (index < self.size or not self.ready):
                 pass
+            self._vacate(index)
         except Exception as error:
             self._failure = self._failure or error
             for work in self._queue:
@@ -126,16 +154,14 @@ class Pool(Generic[A]):
             self._announce()
 
     async def _serve(self, index: int, worker: Worker[A]) -> bool:
-        """Starts a worker and feeds it until it goes or is lost. Returns whether the place needs another."""
+        """Starts a worker and feeds it until it goes or is lost. Returns whether its index needs another."""
         monitor = self._launcher.monitor
         try:
             await self._launcher.place(worker)
-            self._placed.add(index)
-            self._announce()
             async with self._launcher.starting([worker]):
                 await self._launcher.start(worker, self._context)
             self.ready[index] = worker
-            monitor.ready(self.role.name, len(self.ready))
+            self._count_ready()
             self._announce()
             while work := await self._next(index):
                 await self._do(worker, work)
@@ -152,8 +178,11 @@ class Pool(Generic[A]):
         finally:
             worker.actor.kill()
             self.ready.pop(index, None)
-            monitor.ready(self.role.name, len(self.ready))
+            self._count_ready()
         return False
+
+    def _count_ready(self) -> None:
+        self._launcher.monitor.ready(self.role.name, len(self.ready), self.size)
 
     async def _next(self, index: int) -> _Work[A] | None:
         def may_go() -> bool:
@@ -176,7 +205,7 @@ class Pool(Generic[A]):
             work.hung |= isinstance(lost, Hung)
             self._queue.appendleft(work)
             self._announce()
-            raise WorkerLost(f"hung: {lost}" if isinstance(lost, Hung) else f"{lost}, given {work.what}") from None
+            raise WorkerLost(f"hung: {lost}" if isinstance(lost, Hung) else f"{lost}, given {work.label}") from None
         except Exception as error:
             if not work.outcome.done():
                 work.outcome.set_exception(error)
@@ -195,5 +224,6 @@ class Pool(Generic[A]):
     async def _run(self, worker: Worker[A], work: _Work[A]) -> tuple[Any, list[Ref[Any]]]:
         async with self._launcher.gpu_locks.hold(worker.gpus):
             summary, *refs = worker.actor.send_split(work.call, 1 + work.objects)
-            late = Hung(f"{work.what} did not return within {work.limit.seconds:g} s ({work.limit.key})")
-            return await within(work.limit.seconds, result(summary, worker.role), late), refs
+            late = Hung(f"{work.label} did not return within {work.limit.seconds:g} s ({work.limit.key})")
+            with self._launcher.monitor.progress.waiting_for(work.label.at(worker.name)):
+                return await within(work.limit.seconds, result(summary, worker.role), late), refs

@@ -1,20 +1,17 @@
 """The learner's actors. They work in step, so one that is lost takes all with it."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-import ray
 from ray.exceptions import RayTaskError
-from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlsys.cluster.actors import LearnerActor, Site, Started
 from rlsys.cluster.calls import Hung, RestartFromCheckpoint, WorkerLost, result, within
 from rlsys.cluster.launching import Launcher, Worker
 from rlsys.cluster.placement import Placement
 from rlsys.cluster.remote import Call, remote_call
+from rlsys.cluster.reservation import Reservation
 from rlsys.cluster.roles import LEARNER, StartContext
 from rlsys.config.schema import Config
 from rlsys.trajectory import Ref
@@ -27,42 +24,26 @@ _Rank = Worker[LearnerActor]
 _NOTICE_SECONDS = 120.0  # in which Ray notices that a node is gone
 
 
-@contextmanager
-def reservation(placement: Placement | None) -> Iterator[PlacementGroup | None]:
-    """Reserves all the ranks' resources or none, so that two jobs never hold a part each. It outlasts restarts."""
-    if placement is None or not placement.demand or (placement.workers == 1 and not placement.gpus):
-        yield None
-        return
-    group = ray.util.placement_group(placement.bundles, "PACK" if placement.gpus else "SPREAD")
-    try:
-        yield group
-    finally:
-        ray.util.remove_placement_group(group)
-
-
 class Ranks:
     """Sends each call to all the ranks. Raises RestartFromCheckpoint when one dies or hangs."""
 
-    def __init__(self, config: Config, launcher: Launcher, placement: Placement, group: PlacementGroup | None) -> None:
+    def __init__(self, config: Config, launcher: Launcher, placement: Placement, reservation: Reservation) -> None:
         self._config = config
         self._launcher = launcher
         self._placement = placement
-        self._group = group
+        self._reservation = reservation
         self._rendezvous = partial_name(Path(config.run.dir) / "rendezvous")
         self.workers: list[_Rank] = []
         self.sites: list[Site] = []
         self.buckets = 0  # in a version of the weights
 
-    async def place(self) -> None:
-        """Creates the ranks, and waits until each has a process."""
+    async def start(self) -> None:
+        """Creates the ranks, and has them load the model and join each other."""
         placement = self._placement
         for rank in range(placement.workers):
-            strategy = self._group and PlacementGroupSchedulingStrategy(self._group, rank // placement.neighbours)
-            self.workers.append(self._launcher.create(LEARNER, rank, placement, strategy))
+            place = self._reservation.place_of((LEARNER.name, rank // placement.neighbours), placement.demand)
+            self.workers.append(self._launcher.create(LEARNER, rank, placement, place))
         self.sites = await self._each(lambda _, worker: self._launcher.place(worker))
-
-    async def start(self) -> None:
-        """Has the placed ranks load the model and join each other."""
 
         def start_rank(rank: int, worker: _Rank) -> Awaitable[Started]:
             return self._launcher.start(worker, StartContext(self._config, rendezvous=str(self._rendezvous), rank=rank))
@@ -70,7 +51,7 @@ class Ranks:
         async with self._launcher.starting(self.workers):
             started = await self._each(start_rank)
         self.buckets = started[0].buckets
-        self._launcher.monitor.ready(LEARNER.name, len(self.workers))
+        self._launcher.monitor.ready(LEARNER.name, len(self.workers), placement.workers)
 
     def stop(self) -> None:
         """Ends all the ranks."""
@@ -78,7 +59,7 @@ class Ranks:
             worker.actor.kill()
         self.workers = []
         self._rendezvous.unlink(missing_ok=True)
-        self._launcher.monitor.ready(LEARNER.name, 0)
+        self._launcher.monitor.ready(LEARNER.name, 0, self._placement.workers)
 
     async def on_all(self, call: Call[LearnerActor, T]) -> list[T]:
         """Sends the same call to every rank, and returns their results."""
@@ -109,8 +90,13 @@ class Ranks:
     async def _bounded(self, work: Callable[[int, _Rank], Awaitable[T]]) -> list[T]:
         seconds = self._config.cluster.hang_timeout
         late = Hung(f"did not answer within {seconds:g} s (cluster.hang_timeout)")
+
+        async def timed(rank: int, worker: _Rank) -> T:
+            with self._launcher.monitor.progress.waiting_for(worker.name):
+                return await within(seconds, work(rank, worker), late)
+
         async with self._launcher.gpu_locks.hold(gpu for worker in self.workers for gpu in worker.gpus):
-            return await self._each(lambda rank, worker: within(seconds, work(rank, worker), late))
+            return await self._each(timed)
 
     async def _each(self, work: Callable[[int, _Rank], Awaitable[T]]) -> list[T]:
         try:

@@ -18,6 +18,7 @@ from ray.autoscaler._private.util import format_readonly_node_type
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
+from ray.util.placement_group import PlacementGroup, placement_group
 
 if TYPE_CHECKING:
     from ray.job_submission import JobSubmissionClient
@@ -90,8 +91,42 @@ def autoscaler_v2_state() -> Any:
     return GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status()).autoscaling_state
 
 
+# --- Sharing a cluster. Jobs need a queue, and no public call keeps a value on the head without a process for it.
+
+
+def put_value(key: str, value: bytes) -> None:
+    """Stores `value` in the memory of the joined cluster's head."""
+    internal_kv_get_gcs_client().internal_kv_put(key.encode(), value, True, None)
+
+
+def delete_value(key: str) -> None:
+    """Deletes what `put_value` or `put_package` stored."""
+    internal_kv_get_gcs_client().internal_kv_del(key.encode(), False, None)
+
+
+def values_below(prefix: str) -> dict[str, bytes]:
+    """Returns the stored values whose keys start with `prefix`, by key."""
+    head = internal_kv_get_gcs_client()
+    keys = head.internal_kv_keys(prefix.encode(), None)
+    return {key.decode(): value for key, value in head.internal_kv_multi_get(keys, None).items()} if keys else {}
+
+
+def living_jobs() -> set[str]:
+    """Returns the ids of the jobs whose drivers have not ended."""
+    skipped = {"skip_submission_job_info_field": True, "skip_is_running_tasks_field": True}
+    return {
+        job.job_id.hex() for job in internal_kv_get_gcs_client().get_all_job_info(**skipped).values() if not job.is_dead
+    }
+
+
+def group_preferring(node: str | None, bundle: dict[str, float], name: str) -> PlacementGroup:
+    """Asks for a placement group of one bundle, on `node` if that has room. A label would tie it there for good."""
+    return placement_group([bundle], "STRICT_PACK", name=name, _soft_target_node_id=node)
+
+
 # --- The job service. Its public calls have no timeout, and show or keep all that a job is given, secrets included.
 
+PACKAGES = "gcs://"  # starts the keys of `put_package`
 MAX_UPLOAD_BYTES = ray_constants.DASHBOARD_CLIENT_MAX_SIZE  # so that we can refuse more before anything is copied
 SETUP_HOOK_VARIABLE = ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR  # names a function that runs before the job
 
@@ -114,6 +149,11 @@ def job_client(address: str, check_upload: Callable[[int], None]) -> "JobSubmiss
     return Client(address)
 
 
+def dashboard_get(client: "JobSubmissionClient", endpoint: str, **parameters: Any) -> Any:
+    """Returns the streamed response to a GET. Ray's client for logs would take files for text, and hide errors."""
+    return client._do_request("GET", endpoint, params=parameters, stream=True)
+
+
 def upload_working_dir(client: "JobSubmissionClient", runtime_env: dict[str, Any]) -> None:
     """Uploads the `working_dir`, and puts its URI in `runtime_env`. `submit_job` does this only as it submits."""
     client._upload_working_dir_if_needed(runtime_env)
@@ -124,7 +164,7 @@ def put_package(client: "JobSubmissionClient", name: str, content: bytes) -> Non
 
     So no node downloads it, and Ray writes it to no file.
     """
-    client._package_exists(f"gcs://{name}")  # this starts the timer by which Ray deletes it, even if no job takes it
+    client._package_exists(PACKAGES + name)  # this starts the timer by which Ray deletes it, even if no job takes it
     response = client._do_request("PUT", f"/api/packages/gcs/{name}", data=content)
     if response.status_code != 200:
         client._raise_error(response)
@@ -133,7 +173,7 @@ def put_package(client: "JobSubmissionClient", name: str, content: bytes) -> Non
 def take_package(head_address: str, name: str) -> bytes | None:
     """Returns what `put_package` stored, and deletes it from the head. Returns None if it has gone."""
     head = GcsClient(address=head_address)
-    key = f"gcs://{name}".encode()
+    key = (PACKAGES + name).encode()
     content = head.internal_kv_get(key, None)
     if content is not None:
         head.internal_kv_del(key, False, None)

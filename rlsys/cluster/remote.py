@@ -5,7 +5,10 @@
 mypy checks the arguments here, the actor's class where the call is sent, and the result where it is used.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
@@ -19,6 +22,8 @@ T = TypeVar("T")
 A_contra = TypeVar("A_contra", contravariant=True)
 T_co = TypeVar("T_co", covariant=True)
 
+_step = ContextVar[int | None]("step", default=None)
+
 
 @dataclass(frozen=True)
 class Call(Generic[A_contra, T_co]):
@@ -27,28 +32,45 @@ class Call(Generic[A_contra, T_co]):
     method: Callable[Concatenate[A_contra, ...], T_co]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    step: int | None
+
+    @property
+    def task_name(self) -> str:
+        """What Ray's dashboard calls it."""
+        return self.method.__qualname__ if self.step is None else f"step {self.step}: {self.method.__qualname__}"
+
+
+@contextmanager
+def for_step(step: int) -> Iterator[None]:
+    """Labels with `step` the calls that are made in the block, and in the asyncio tasks that it starts."""
+    token = _step.set(step)
+    try:
+        yield
+    finally:
+        _step.reset(token)
 
 
 def remote_call(method: Callable[Concatenate[A, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Call[A, T]:
     """Returns a call of `method` with these arguments, and does not send it yet."""
-    return Call(method, args, kwargs)
+    return Call(method, args, kwargs, _step.get())
 
 
 class ActorHandle(Generic[A]):
     """A running actor, as the driver holds it."""
 
-    def __init__(self, actor_class: type[A], name: str, **options: Any) -> None:
-        """Creates the actor. `options` are Ray's."""
+    def __init__(self, actor_class: type[A], run: str, name: str, **options: Any) -> None:
+        """Creates the actor `name` of the run with the name `run`. `options` are Ray's."""
         remote_class: Any = ray.remote(actor_class)
-        self._handle = remote_class.options(**options).remote(name)
+        # In a namespace of its own, since the actor that it replaces may still have the name.
+        self._handle = remote_class.options(name=f"{run}: {name}", namespace=uuid.uuid4().hex, **options).remote(name)
 
     def send(self, call: Call[A, T]) -> Ref[T]:
         """Starts a call, and returns a reference to its result."""
-        return getattr(self._handle, call.method.__name__).remote(*call.args, **call.kwargs)
+        return self.send_split(call, 1)[0]
 
     def send_split(self, call: Call[A, Any], count: int) -> list[Ref[Any]]:
         """Starts a call that returns or yields `count` values, and returns a reference to each."""
-        method = getattr(self._handle, call.method.__name__).options(num_returns=count)
+        method = getattr(self._handle, call.method.__name__).options(name=call.task_name, num_returns=count)
         returned = method.remote(*call.args, **call.kwargs)
         return returned if count > 1 else [returned]
 

@@ -1,6 +1,5 @@
 """All the actors of a job: starting them side by side, scaling them, and restarting them from a checkpoint."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -8,23 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ray.util.placement_group import PlacementGroup
-
 from rlsys.cluster.actors import A, Actor, LearnerActor, ReferenceActor
-from rlsys.cluster.calls import RestartFromCheckpoint
+from rlsys.cluster.calls import NoPlace, RestartFromCheckpoint
 from rlsys.cluster.connection import Connection, cluster_nodes
 from rlsys.cluster.gpu_sharing import GpuLease
 from rlsys.cluster.launching import Launcher, Worker
-from rlsys.cluster.monitor import Emit, Monitor
-from rlsys.cluster.placement import Placement, rescale
-from rlsys.cluster.pool import Limit, Pool
-from rlsys.cluster.ranks import Ranks, reservation
+from rlsys.cluster.monitor import Monitor
+from rlsys.cluster.placement import Placement, has_room, job_bundles, rescale
+from rlsys.cluster.pool import Label, Limit, Pool
+from rlsys.cluster.ranks import Ranks
 from rlsys.cluster.remote import fetched_on_arrival, remote_call
+from rlsys.cluster.reservation import Reservation
 from rlsys.cluster.roles import LEARNER, REFERENCE, ROLES, ROLLOUT, Role, StartContext
 from rlsys.config.secrets import texts_to_hide
-from rlsys.runs.requests import ScaleRequests
+from rlsys.reporting.progress import Progress
 from rlsys.utils.files import partial_name
-from rlsys.utils.waiting import cancel, together
+from rlsys.utils.waiting import in_background, together
 
 T = TypeVar("T")
 
@@ -33,18 +31,20 @@ class Workers:
     """The ranks and the pools of the roles in `placements`. They exist while `run` does."""
 
     def __init__(
-        self, context: StartContext, placements: Mapping[str, Placement], connection: Connection, emit: Emit
+        self, context: StartContext, placements: Mapping[str, Placement], connection: Connection, progress: Progress
     ) -> None:
         config = self._config = context.config
         self.placements = dict(placements)
-        self.monitor = Monitor(config, emit)
+        self.monitor = Monitor(config, progress)
         self._context = context
         self._connection = connection
         self._pools: dict[str, Pool[Any]] = {}
         self._ranks: Ranks | None = None
         self._colocated = [role for role, placement in placements.items() if placement.colocated]
         self._marker = partial_name(Path(config.run.dir) / "shared") if self.has(LEARNER) else None
+        self._reservation = Reservation(config.run.shown_name, progress, config.cluster.start_timeout)
         self._launcher = Launcher(
+            config.run.shown_name,
             connection,
             self.monitor,
             self._gpu_lease(),
@@ -68,15 +68,31 @@ class Workers:
 
     async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Starts the actors, returns what `attempt` does, and ends them. After each restart it calls that again."""
-        async with self._lifetime() as group:
+        async with self._lifetime():
             while True:
                 try:
-                    await self._start(group)
+                    await self._reservation.acquire(lambda: job_bundles(self.placements))
+                    with self.monitor.progress.phase("start"):
+                        await self._start()
                     return await attempt()
                 except RestartFromCheckpoint as cause:
                     remedy = "going back to the last checkpoint" if self._ranks else "starting again"
                     self.monitor.restart(LEARNER.name, "learners", str(cause), remedy)
                     await self._stop(self._colocated)
+                except NoPlace as cause:
+                    if not has_room(cluster_nodes(), job_bundles(self.placements).values()):
+                        raise
+                    # Other jobs have the room, and may be waiting for what this one holds.
+                    self.monitor.restart(
+                        LEARNER.name, "learners", str(cause), "the job queues again, from its last checkpoint"
+                    )
+                    await self._stop(list(self._pools))
+                    self._reservation.release()
+
+    async def stop_pools(self) -> None:
+        """Ends all the workers but the learners, whatever they are doing."""
+        for role in list(self._pools):
+            await self._pools.pop(role).stop()
 
     def scale(self, counts: Mapping[str, int]) -> None:
         """Sets the numbers of workers, by role. Raises InputError, and changes nothing, where one cannot be had."""
@@ -86,52 +102,45 @@ class Workers:
             self.monitor.emit("scale", f"{role} workers: from {before[role].workers} to {count}")
             if role in self._pools:
                 self._pools[role].resize(count)
+            else:
+                self.monitor.ready(role, 0, count)
         running = [worker for pool in self._pools.values() for worker in pool.ready.values()]
         for worker in running + (self._ranks.workers if self._ranks else []):
             worker.actor.send(remote_call(Actor.use_threads, self.placements[worker.role.name].threads))
 
     @asynccontextmanager
-    async def _lifetime(self) -> AsyncIterator[PlacementGroup | None]:
-        background = [asyncio.create_task(self.monitor.export())]
+    async def _lifetime(self) -> AsyncIterator[None]:
+        for role, placement in self.placements.items():
+            self.monitor.ready(role, 0, placement.workers)
         if self._marker:
             self._marker.touch()
-            requests = ScaleRequests(self._marker.parent)
-            background.append(asyncio.create_task(requests.serve(self.scale, self.monitor.note)))
-        with reservation(self.placements.get(LEARNER.name)) as group:
-            try:
-                yield group
-            finally:
-                await cancel(*background)
-                await self._stop(list(self._pools))
-                if self._marker:
-                    self._marker.unlink(missing_ok=True)
+        try:
+            async with in_background(self.monitor.export()):
+                yield
+        finally:
+            await self._stop(list(self._pools))
+            self._reservation.release()
+            if self._marker:
+                self._marker.unlink(missing_ok=True)
 
-    async def _start(self, group: PlacementGroup | None) -> None:
-        """Starts the roles that are not running, learners first."""
+    async def _start(self) -> None:
+        """Starts the roles that are not running."""
         if learner := self.placements.get(LEARNER.name):
-            self._ranks = Ranks(self._config, self._launcher, learner, group)
-        # Small workers that came first could leave no room for large ones.
-        in_order = any(placement.gpus for placement in self.placements.values())
-        if in_order and self._ranks:
-            await self._ranks.place()
-        for role in sorted(self.placements, key=lambda role: -self.placements[role].gpus):
+            self._ranks = Ranks(self._config, self._launcher, learner, self._reservation)
+        for role in self.placements:
             if role not in (LEARNER.name, *self._colocated, *self._pools):
-                pool = self._add_pool(ROLES[role])
-                if in_order:
-                    await pool.placed()
+                self._add_pool(ROLES[role])
         await together(self._start_learners(), *(pool.started() for pool in self._pools.values()))
         if self._config.cluster.wait_for_nodes is True:
             self.scale({})  # the threads, for the nodes that have come
         if self._ranks and self.has(REFERENCE):
             call = remote_call(ReferenceActor.frozen_heads)
-            _, (heads,) = await self.pool(REFERENCE).produce(call, 1, what="its head to send")
+            _, (heads,) = await self.pool(REFERENCE).produce(call, 1, Label("its head to send"))
             await self._ranks.on_all(remote_call(LearnerActor.set_reference_heads, fetched_on_arrival(heads)))
 
     async def _start_learners(self) -> None:
         """Starts the ranks, and then one by one the roles that are colocated with them."""
         if self._ranks:
-            if not self._ranks.workers:
-                await self._ranks.place()
             await self._ranks.start()
             for role in sorted(self._colocated, key=lambda role: ROLES[role].starts_alone):
                 await self._add_pool(ROLES[role]).started()
@@ -140,7 +149,11 @@ class Workers:
         placement = self.placements[role.name]
         context = replace(self._context, gpu_share=placement.share, colocated=placement.colocated)
         limit = Limit(self._config.cluster.hang_timeout, "cluster.hang_timeout")
-        pool = self._pools[role.name] = Pool(role, self._launcher, partial(self._create, role), context, limit)
+        create = partial(self._create, role)
+        pool = Pool(
+            role, self._launcher, create, lambda index: self._reservation.vacate((role.name, index)), context, limit
+        )
+        self._pools[role.name] = pool
         pool.resize(placement.workers)
         return pool
 
@@ -155,11 +168,13 @@ class Workers:
 
     def _create(self, role: Role[A], index: int) -> Worker[A]:
         placement = self.placements[role.name]
-        hosts = []
         if placement.colocated:
-            first = index * placement.shards % len(self.ranks.sites)
-            hosts = self.ranks.sites[first : first + placement.shards]
-        return self._launcher.create(role, index, placement, hosts=hosts)
+            first = placement.first_host(index, len(self.ranks.sites))
+            return self._launcher.create(
+                role, index, placement, None, self.ranks.sites[first : first + placement.shards]
+            )
+        place = self._reservation.place_of((role.name, index), placement.demand)
+        return self._launcher.create(role, index, placement, place)
 
     def _gpu_lease(self) -> GpuLease:
         if self._colocated:

@@ -8,6 +8,7 @@ from rlsys.errors import InputError
 
 ADVANTAGES = ("group_normalized", "group_centered", "leave_one_out", "group_balanced", "gae", "supervised")
 SURROGATES = ("clipped", "rec")
+REFERENCE_KEY = "algorithm.reference.model"
 
 _REC = {"advantage": "group_centered", "surrogate": "rec", "reduction": "token"}
 _JSD = {"reference": {"beta": 0.04}}
@@ -49,10 +50,16 @@ _GSPO_CLIPS = {"clip_low": 3e-4, "clip_high": 4e-4}
 
 @dataclass
 class ReferenceConfig:
-    """The penalty for diverging from the reference model, which is the model that the run started from."""
+    """The penalty for diverging from the reference model."""
 
+    # A model is recognised by content, so its path may change.
+    model: str | None = option(
+        None,
+        "A hub name or folder, with the policy's tokens. null: `model.path`, or with `run.from` that run's reference.",
+        may_change=True,
+    )
     divergence: Literal["jsd", "reverse_kl", "forward_kl", "k1", "k2", "k3"] = option(
-        "jsd", "From the starting model. `reverse_kl` is KL(policy, reference); k1 to k3 estimate it from the samples."
+        "jsd", "From the reference. `reverse_kl` is KL(policy, reference); k1 to k3 estimate it from the samples."
     )
     beta: float = option(0.0, "The divergence's weight. With 0, no reference actor starts.", at_least=0)
     payload: Literal["auto", "logits", "hidden"] = option(

@@ -37,6 +37,7 @@ def check_config(config: Config) -> None:
     """
     _check_gpus_of_a_worker(config)
     check_bounds(config)
+    _check_run(config)
     _check_environment(config)
     _check_rewards(config)
     for kind in kind_classes().values():
@@ -50,6 +51,14 @@ def check_config(config: Config) -> None:
     if config.model.kind != "auto":
         _check_kind(config)
     check_engine(config)
+
+
+def _check_run(config: Config) -> None:
+    run = config.run
+    if run.name is not None and not (run.name.strip() and run.name.isprintable()):
+        raise InputError("run.name: must be one line of text")
+    if run.from_step and not run.from_:
+        raise InputError("run.from_step: does nothing without run.from")
 
 
 def _check_batches(config: Config) -> None:

@@ -14,6 +14,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from rlsys.config.algorithm import complete_algorithm, preset_for
 from rlsys.config.checks import check_config, complete_config
+from rlsys.config.options import field_name_of, key_of
 from rlsys.config.origin import origin_of
 from rlsys.config.paths import DATA_SUFFIXES, PathRole, map_paths
 from rlsys.config.schema import Config, RewardConfig
@@ -38,7 +39,7 @@ _QUOTE_IT = "if it is meant as text, put it in quotes"
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """Returns the checked config of a YAML file, a shipped recipe's name or a mapping, with `key=value` overrides.
 
-    Paths in a file are relative to that file. `run.dir`, and paths in overrides and mappings, are relative to the
+    Paths in a file are relative to that file. Run folders, and paths in overrides and mappings, are relative to the
     current folder. Raises InputError, naming the key.
 
         config = load_config("quickstart", ["run.steps=20", "algorithm.name=dr_grpo"])
@@ -47,7 +48,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
 
 def load_for_cluster(source: str, overrides: Sequence[str]) -> Config:
-    """Returns a config as `load_config` does, but refuses a relative `run.dir`, which a cluster could not find."""
+    """Returns a config as `load_config` does, but refuses a relative run folder, which a cluster could not find."""
     return _load(source, overrides, remote=True)
 
 
@@ -102,8 +103,11 @@ def _load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
         except OmegaConfBaseException as error:
             raise _as_input_error(error) from None
     _refuse_renaming(resolved, config)
-    if remote and not Path(config.run.dir).is_absolute():
-        raise InputError(f"run.dir: {config.run.dir} is relative; name a folder on storage that all nodes share")
+    for key, folder in {"run.dir": config.run.dir, "run.from": config.run.from_}.items():
+        if remote and folder and not Path(folder).is_absolute():
+            raise InputError(f"{key}: {folder} is relative; name a folder on storage that all nodes share")
+    if stored_dir and "run.from" in overridden and "run.from_step" not in overridden:
+        config.run.from_step = None  # the saved one is a step of another run
     _anchor_paths(config, file.parent if file else Path.cwd(), overridden)
     if file and stored_dir:
         _follow_run_folder(config, stored_dir, file.resolve().parent, overridden)
@@ -237,7 +241,9 @@ def _build_config(settings: DictConfig) -> Config:
             raise _as_input_error(error, f"rewards[{index}].") from None
     algorithm = settings.get("algorithm", {})
     choices = {key: algorithm[key] for key in ("name", "advantage", "surrogate") if key in algorithm}
-    config = OmegaConf.to_object(OmegaConf.merge(schema, {"algorithm": preset_for(choices)}, settings))
+    if isinstance(plain.get("run"), dict):
+        plain["run"] = {field_name_of(key): value for key, value in plain["run"].items()}
+    config = OmegaConf.to_object(OmegaConf.merge(schema, {"algorithm": preset_for(choices)}, plain))
     assert isinstance(config, Config)
     return config
 
@@ -277,14 +283,15 @@ def _as_input_error(error: OmegaConfBaseException, prefix: str = "") -> InputErr
         cause = f"the environment variable {unset[1]} is not set"
         if unset[1].startswith("RLSYS_SECRET_"):
             cause += ". A run's config has such names in place of its secrets; set them, or use the original job file"
-    return InputError(f"{prefix}{error.full_key or 'config'}: {cause}")
+    key = ".".join(map(key_of, str(error.full_key or "config").split(".")))
+    return InputError(f"{prefix}{key}: {cause}")
 
 
 def _anchor_paths(config: Config, folder: Path, overridden: set[str]) -> None:
     """Makes paths absolute: against the config file's folder, unless they came from the command line."""
 
     def anchored(key: str, role: PathRole, value: str) -> str:
-        from_current_folder = key == "run.dir" or _is_overridden(key, overridden)
+        from_current_folder = key in ("run.dir", "run.from") or _is_overridden(key, overridden)
         path = os.path.normpath((Path.cwd() if from_current_folder else folder) / os.path.expanduser(value))  # noqa: PTH111
         if role == "data":
             on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not value.lower().endswith(DATA_SUFFIXES)

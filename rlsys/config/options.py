@@ -1,5 +1,6 @@
 """How a config field states its doc line and its valid values, and how those are enforced."""
 
+import keyword
 import math
 import operator
 import re
@@ -26,10 +27,21 @@ def option(default: Any, doc: str, *, may_change: bool = False, **bounds: float)
     return field(default=default, metadata=metadata)
 
 
+def key_of(field_name: str) -> str:
+    """Returns a field's key. They differ only where the key is one of Python's keywords: `from` is `from_`."""
+    stem = field_name.removesuffix("_")
+    return stem if keyword.iskeyword(stem) else field_name
+
+
+def field_name_of(key: str) -> str:
+    """Returns the name of the field that holds a section's key."""
+    return f"{key}_" if keyword.iskeyword(key) else key
+
+
 def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
     """Yields every setting below a section, as (dotted key, field, value)."""
     for spec in fields(section):
-        key = prefix + spec.name
+        key = prefix + key_of(spec.name)
         value = getattr(section, spec.name)
         if is_dataclass(value):
             yield from leaves(value, f"{key}.")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rlsys.config.options import field_name_of
 from rlsys.config.schema import Config
 from rlsys.kinds import kind_classes
 from rlsys.utils.functions import file_of, is_function_spec, split_spec
@@ -24,7 +25,7 @@ class PathSetting:
 
     @property
     def name(self) -> str:
-        return self.key.rpartition(".")[2]
+        return field_name_of(self.key.rpartition(".")[2])
 
     @property
     def value(self) -> str | None:
@@ -63,9 +64,11 @@ def _path_settings(config: Config) -> list[PathSetting]:
     rewards = list(enumerate(config.rewards))
     return [
         PathSetting("run.dir", config.run, "output"),
+        PathSetting("run.from", config.run, "folder"),
         PathSetting("data.train", config.data, "data"),
         PathSetting("data.eval", config.data, "data"),
         PathSetting("model.path", config.model, "model"),
+        PathSetting("algorithm.reference.model", config.algorithm.reference, "model"),
         *(setting for kind in kind_classes().values() for setting in kind(config).path_settings()),
         PathSetting("algorithm.advantage", config.algorithm, "function"),
         PathSetting("algorithm.surrogate", config.algorithm, "function"),

@@ -1,6 +1,6 @@
 """Every setting, with its default, its limits and its doc line. docs/config.md is generated from this file."""
 
-from dataclasses import InitVar, dataclass, field, fields
+from dataclasses import InitVar, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -26,6 +26,13 @@ class RunConfig:
     """`run`: the run's folder and length, and how often it evaluates, saves and logs."""
 
     dir: str = option("runs/default", "The run folder. The same command again resumes it.", may_change=True)
+    name: str | None = option(
+        None, "The run's name in Ray's dashboard and in `rlsys status`. null: that of its folder.", may_change=True
+    )
+    from_: str | None = option(
+        None, "The folder of a run from whose checkpoint this new run goes on, with other settings.", may_change=True
+    )
+    from_step: int | None = option(None, "The step of that checkpoint. null: the newest.", at_least=1)
     steps: int = option(100, "Training steps. Each trains one batch.", at_least=1, may_change=True)
     seed: int = option(0, "Seeds the order of the prompts and all sampling.", at_least=0)
     eval_every: int = option(
@@ -54,6 +61,11 @@ class RunConfig:
     wandb: dict[str, Any] = option(
         dict, "Arguments of `wandb.init`, as `project: demo`, to log there.", may_change=True
     )
+
+    @property
+    def shown_name(self) -> str:
+        """`name`, or else the name of the run's folder."""
+        return self.name or Path(self.dir).name
 
     def due(self, step: int, every: int) -> bool:
         """Returns whether `step` is the last one, or a multiple of `every` where that is above 0."""
@@ -293,7 +305,8 @@ class ClusterConfig:
     )
     start_timeout: float = option(
         900.0,
-        "Seconds that a job may wait for nodes, a worker for a place, and again to load its model.",
+        "Seconds that a job may wait for nodes, a lost worker for a new place, and a worker to start, and to load its "
+        "model. The wait behind other jobs has no limit.",
         above=0,
         may_change=True,
     )
@@ -374,6 +387,11 @@ class Config:
     def kind(self) -> "Kind":
         """What is particular to the job's kind of policy."""
         return kind_of(self)
+
+    def for_reference(self) -> "Config":
+        """Returns the config whose policy is this job's reference model, which has no adapters."""
+        path = self.algorithm.reference.model or self.model.path
+        return replace(self, model=replace(self.model, path=path), lora=LoraConfig())
 
     @property
     def eval_beams(self) -> int:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rlsys.config.options import leaves
+from rlsys.config.options import key_of, leaves
 from rlsys.config.schema import Config, EnvironmentReference
 from rlsys.errors import InputError, RunError
 from rlsys.utils.functions import is_url
@@ -102,7 +102,7 @@ def with_secrets_as(
             return [plain(item, f"{place}[{index}]") for index, item in enumerate(value)]
         return other(value)
 
-    return plain(asdict(config), "")
+    return plain(asdict(config, dict_factory=lambda fields: {key_of(name): value for name, value in fields}), "")
 
 
 def free_values(config: Config) -> Iterator[tuple[str, Any]]:

@@ -15,6 +15,8 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import yaml
 from omegaconf._yaml import get_yaml_loader
 
+from rlsys.config.options import field_name_of
+
 _UNQUOTED = "?"  # the tag of a scalar whose type is still open
 _TAG = "tag:yaml.org,2002:"
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -142,7 +144,7 @@ def _child_type(expected: Any, name: str) -> Any:
     """Returns the type of a section's key, a mapping's value or a list's item; `Any` where the schema has none."""
     for option in _allowed_types(expected):
         if is_dataclass(option):
-            return get_type_hints(option).get(name, Any)
+            return get_type_hints(option).get(field_name_of(name), Any)
         if get_origin(option) in (list, dict):
             return get_args(option)[-1]
     return Any

@@ -7,22 +7,27 @@ from typing import Self
 import numpy as np
 
 from rlsys.config.schema import Config
+from rlsys.runs.identity import Parent
 from rlsys.utils.seeding import Stream, stream_seed
 
 
 class PromptOrder:
     """The order in which a run draws from `size` rows, `per_batch` rows at a time."""
 
-    def __init__(self, size: int, per_batch: int, seed: int, *, shuffle: bool = True) -> None:
+    def __init__(self, size: int, per_batch: int, seed: int, *, shuffle: bool = True, shift: int = 0) -> None:
+        """`shift` is added to each slot's position in the order."""
+        self._shift = shift
         self._size = size
         self._per_batch = per_batch
         self._seed = seed
         self._shuffle = shuffle
 
     @classmethod
-    def of(cls, config: Config, size: int) -> Self:
-        """Returns the order that a config gives to `size` rows."""
-        return cls(size, config.data.prompts_per_step, config.run.seed, shuffle=config.data.shuffle)
+    def of(cls, config: Config, size: int, parent: Parent | None = None) -> Self:
+        """Returns the order that a config gives to `size` rows. With a `parent`, it begins at that one's step."""
+        per_batch = config.data.prompts_per_step
+        shift = parent.drawn - parent.step * per_batch if parent else 0
+        return cls(size, per_batch, config.run.seed, shuffle=config.data.shuffle, shift=shift)
 
     def all_draws(self, config: Config) -> Iterator[int]:
         """Yields the index of every row that a run may draw, in order, including replacements for tied groups."""
@@ -35,7 +40,7 @@ class PromptOrder:
         """Returns the row for a slot of a batch. Each epoch has every row once; a later `attempt` draws from all."""
         if attempt:
             return stream_seed(self._seed, Stream.REPLACEMENT, batch, slot, attempt) % self._size
-        epoch, position = divmod(batch * self._per_batch + slot, self._size)
+        epoch, position = divmod(batch * self._per_batch + slot + self._shift, self._size)
         return int(_permutation(self._seed, epoch, self._size)[position]) if self._shuffle else position
 
 

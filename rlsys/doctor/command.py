@@ -80,7 +80,7 @@ def _submit(address: str, shared: str | None, timeout: float) -> int:
     with tempfile.TemporaryDirectory(prefix="rlsys-") as name:
         pack_rlsys(Path(name))
         machine.write_requirements(Path(name))
-        job = service.submit(Path(name), arguments)
+        job = service.submit(Path(name), arguments, "rlsys doctor")
     status = service.follow(job, lambda line: print(printable(line), flush=True))
     if status not in (0, 1):
         raise Failure(f"the job {job} ended with status {status}", REMEDIES["node"])

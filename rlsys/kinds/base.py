@@ -98,6 +98,12 @@ class Kind:
 
         return Tokenizer(self.config.model.folder(), now, self.config.data.chat_template_args)
 
+    def check_reference(self, reference: Kind) -> None:
+        """Raises ValueError, with the cause, unless the model of `reference` can score this policy's trajectories."""
+        config = self.config
+        new_tokens = config.env.max_tokens if config.env.is_on else config.rollout.max_new_tokens
+        self.load_tokenizer().check_alike(reference.load_tokenizer(), config.data.max_prompt_tokens + new_tokens)
+
     def make_policy(self, model: Any, folder: Path) -> Policy:
         """Returns the policy around a transformers `model`, which was loaded from `folder`."""
         from rlsys.model.policy import Policy

@@ -107,6 +107,8 @@ class ZeroEngine:
         # At stage 0 the optimiser holds one whole master tensor a parameter, in the order that it was given them.
         names = [name for group in groups for name in group]
         self._masters = dict(zip(names, _optimized_tensors(self._adam), strict=True)) if stage == 0 else {}
+        # From stage 1 on, the optimiser holds the value head as one flat tensor.
+        self._value_tensors = sum(1 if stage else len(group) for group in groups[1:])
         self._must_link_moments = stage in (1, 2) and len(groups) > 1
 
     def forward(self, *inputs: Any) -> Tensor:
@@ -178,10 +180,11 @@ class ZeroEngine:
         else:
             set_moment(parameter, value, state)
 
-    def set_update_count(self, count: int) -> None:
-        """Sets the count of updates that AdamW uses for the bias correction of its moments."""
-        for state in self._adam.state.values():
-            state["step"].fill_(count)
+    def set_update_counts(self, policy: int, value_head: int) -> None:
+        """Sets the counts of updates that AdamW uses for the bias correction of the two parts' moments."""
+        states = list(self._adam.state.values())  # in the order of the groups
+        for index, state in enumerate(states):
+            state["step"].fill_(policy if index < len(states) - self._value_tensors else value_head)
 
     def _link_moments(self) -> None:
         """Lets `read` and `write` reach the moments of every group.

@@ -33,6 +33,7 @@ class Counters:
     version: int = 0
     updates: int = 0
     skipped_in_a_row: int = 0
+    updates_before_critic: int = 0  # of the run that this one goes on from, if that had none
 
 
 class LearnerWorker:
@@ -126,17 +127,25 @@ class LearnerWorker:
         return asdict(self._counters), writer.digests
 
     def restore(self, folder: Path, counters: Mapping[str, int]) -> None:
-        """Loads weights, moments and counters from a checkpoint. Raises InputError if it does not fit the model."""
+        """Loads weights, moments and counters from a checkpoint. Raises InputError if it does not fit the model.
+
+        The checkpoint may be that of a run with another algorithm. A critic that only one of the two has is dropped, or
+        starts anew.
+        """
         self._counters = Counters(**counters)
         for state in STATES:
             missing = dict(self.engine.shapes)
             for file in part_files(folder, state):
                 for name, tensor in read_part(file).items():
+                    if not name.startswith(POLICY_PREFIX) and not self._algorithm.has_critic:
+                        continue
                     if missing.pop(name, None) != tensor.shape:
                         raise InputError(f"run.dir: {file} holds {name}, which does not fit the model")
                     self.engine.write(name, state, tensor)
+            if of_policy := [name for name in missing if name.startswith(POLICY_PREFIX)]:
+                raise InputError(f"run.dir: {folder} lacks the {state} of {of_policy[0]}")
             if missing:
-                raise InputError(f"run.dir: {folder} lacks the {state} of {next(iter(missing))}")
+                self._counters.updates_before_critic = self._counters.updates
             if state == "weights":
                 self._idle_step()
 
@@ -191,7 +200,8 @@ class LearnerWorker:
         update.accumulate(self._algorithm.objective(exact_logprobs=True), off_policy=False)
         if self.engine.step(lr=0.0, value_lr=0.0) is None:
             raise InputError("model.path: the model's activations are not finite; its weights may be damaged")
-        self.engine.set_update_count(self._counters.updates)
+        counters = self._counters
+        self.engine.set_update_counts(counters.updates, counters.updates - counters.updates_before_critic)
 
 
 def _metrics(summaries: list[dict[str, float]], norms: list[float | None], mini_batches: int) -> dict[str, float]:

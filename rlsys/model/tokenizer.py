@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import transformers
@@ -60,6 +60,21 @@ class Tokenizer:
     def response_template(self) -> Mapping[str, Any] | None:
         """What the tokenizer's own files say of how to parse a reply, if anything."""
         return getattr(self._inner, "response_template", None)
+
+    def check_alike(self, other: Self, longest: int) -> None:
+        """Raises ValueError unless the `other` model reads this one's ids alike, in sequences of `longest` tokens."""
+        ours, theirs = ({index: token for token, index in each._inner.get_vocab().items()} for each in (self, other))
+        for index in sorted(ours | theirs):
+            if ours.get(index) != theirs.get(index):
+                raise ValueError(f"its token {index} is {theirs.get(index)!r}, and the policy's is {ours.get(index)!r}")
+        if other.classes != self.classes:
+            raise ValueError(f"its head has {other.classes:,} classes, and the policy's has {self.classes:,}")
+        longest = min(longest, self.context_length or longest)
+        if other.context_length and other.context_length < longest:
+            raise ValueError(
+                f"it reads {other.context_length:,} tokens, and this job's sequences may have {longest:,}; lower "
+                "data.max_prompt_tokens"
+            )
 
     def encode(self, content: str | Messages, template_args: Arguments) -> list[int]:
         """Returns a prompt's ids. Text keeps its control tokens, and messages have none. Raises ValueError."""

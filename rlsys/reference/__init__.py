@@ -1,1 +1,1 @@
-"""The reference role: the starting model's scores, for the divergence term."""
+"""The reference role: a frozen model's scores, for the divergence term."""

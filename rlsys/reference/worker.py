@@ -1,7 +1,7 @@
-"""What a reference actor does: it scores trajectories with the starting model, which never changes."""
+"""What a reference actor does: it scores trajectories with the reference model, which never changes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import islice
 from typing import Any
 
@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlsys.config.schema import Config, LoraConfig
+from rlsys.config.algorithm import REFERENCE_KEY
+from rlsys.config.schema import Config
+from rlsys.errors import renaming_key
 from rlsys.model.head import Head
 from rlsys.model.loading import load_policy
 from rlsys.model.offload import Offloaded
@@ -20,10 +22,11 @@ from rlsys.utils.tensors import to_array
 
 
 class ReferenceWorker:
-    """Holds the starting model, frozen and without adapters."""
+    """Holds the reference model, frozen and without adapters."""
 
     def __init__(self, config: Config) -> None:
-        self.policy = load_policy(replace(config, lora=LoraConfig())).requires_grad_(False)
+        with renaming_key("model.path", REFERENCE_KEY if config.algorithm.reference.model else "model.path"):
+            self.policy = load_policy(config.for_reference()).requires_grad_(False)
         self._budget = config.model.micro_batch_tokens
         self._heads = self.policy.heads(config.rollout.temperature)
         self._payloads = {kind: choose_payload(config.algorithm.reference, head) for kind, head in self._heads.items()}

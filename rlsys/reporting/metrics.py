@@ -6,7 +6,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from rlsys.config.schema import EvalConfig
-from rlsys.trajectory import Batch, GroupRecord
+from rlsys.trajectory import TEXT, VISUAL, Batch, GroupRecord
 
 
 def batch_metrics(batch: Batch, step: int) -> dict[str, Any]:
@@ -29,6 +29,16 @@ def batch_metrics(batch: Batch, step: int) -> dict[str, Any]:
         "rollout/replaced_groups": batch.replaced,
         "policy/staleness": step - 1 - batch.version,
     }
+
+
+def measured(row: Mapping[str, Any], beta: float) -> dict[str, Any]:
+    """Returns a row of metrics.jsonl without the zeros that stand in for what a run does not compute.
+
+    Those are the divergence where its weight `beta` is 0, and the statistics of a kind of step that it has none of.
+    """
+    absent = tuple(f"{kind}/" for kind in (TEXT, VISUAL) if row.get(f"{kind}/steps") == 0)
+    absent += () if beta else ("reference/divergence",)
+    return {key: value for key, value in row.items() if not key.startswith(absent)}
 
 
 def eval_metrics(groups: Sequence[GroupRecord], config: EvalConfig) -> dict[str, Any]:

@@ -8,14 +8,14 @@ from statistics import fmean
 from typing import Any
 
 import jinja2
-import yaml
 
-from rlsys.errors import InputError
 from rlsys.reporting import charts
+from rlsys.reporting.comparison import Run, Variant, compare, read_runs
 from rlsys.reporting.terminal import ON_TRAINING_ROWS
 from rlsys.reporting.warnings import warnings_of
 from rlsys.runs.folder import RunFolder
-from rlsys.runs.logs import EVENTS, EXAMPLES, METRICS
+from rlsys.runs.identity import Parent
+from rlsys.runs.logs import EVENTS, EXAMPLES
 from rlsys.runs.migration import eval_is_trained
 from rlsys.utils.files import write_text
 from rlsys.utils.text import printable
@@ -26,63 +26,67 @@ _PHASES = ("rollout", "reward", "reference", "learn", "publish", "wait", "step",
 
 
 def write_report(folders: Sequence[RunFolder], file: Path) -> None:
-    """Writes one HTML report to `file`, with the runs in `folders` on shared charts."""
-    names = [folder.path.resolve().name for folder in folders]
-    if len(set(names)) < len(names):
-        names = [str(folder.path) for folder in folders]
-    metrics = [folder.logs.read(METRICS) for folder in folders]
-    keys = sorted({key for rows in metrics for row in rows for key in row} - {"step", *_FIRST})
-    events = [folder.logs.read(EVENTS) for folder in folders]
-    changes = _changes(events)
-    runs = [
-        {
-            "name": name,
-            "steps": rows[-1]["step"] if rows else 0,
-            "warnings": list(warnings_of(rows).values()),
-            "phases": _phases(rows),
-            "examples": [
-                (step, list(groups)) for step, groups in groupby(folder.logs.read(EXAMPLES), itemgetter("step"))
-            ],
-            "events": run_events[-200:],
-            **_settings(folder),
-        }
-        for name, folder, rows, run_events in zip(names, folders, metrics, events, strict=True)
-    ]
-    first = [chart for key in _FIRST if (chart := charts.chart(key, metrics, changes))]
-    others = [chart for key in keys if (chart := charts.chart(key, metrics, changes))]
+    """Writes one HTML report to `file`, with the runs in `folders` on shared charts, and seeds as one curve."""
+    runs = read_runs(folders)
+    comparison = compare(runs) if len(runs) > 1 else None
+    variants = comparison.variants if comparison else [Variant(runs[0].name, runs)]
+    sections = [_section(run, index) for index, variant in enumerate(variants) for run in variant.runs]
+    changes = _changes(sections)
+    rows = [[run.rows for run in variant.runs] for variant in variants]
+    keys = sorted({key for run in runs for row in run.rows for key in row} - {"step", *_FIRST})
+    context = {
+        "runs": sections,
+        "variants": [
+            {
+                "name": variant.name,
+                "steps": min(run.step for run in variant.runs),
+                "seeds": len(variant.runs),
+                "pass_of": _pass_of(variant.runs[0]),
+                "phases": _phases([row for run in variant.runs for row in run.rows]),
+            }
+            for variant in variants
+        ],
+        "comparison": comparison,
+        "first": [chart for key in _FIRST if (chart := charts.chart(key, rows, changes))],
+        "others": [chart for key in keys if (chart := charts.chart(key, rows, changes))],
+        "changes": changes,
+    }
     templates = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
     template = templates.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    context = {"runs": runs, "first": first, "others": others, "changes": changes}
     write_text(file, template.render(**context, box=charts, on_training_rows=ON_TRAINING_ROWS))
 
 
-def _changes(events: Sequence[Sequence[Mapping[str, Any]]]) -> list[charts.Change]:
+def _section(run: Run, variant: int) -> dict[str, Any]:
+    """Returns what the page shows of one run alone."""
+    examples = groupby(run.folder.logs.read(EXAMPLES), itemgetter("step"))
+    return {
+        "name": run.name,
+        "variant": variant,
+        "parent": Parent.of(run.identity),
+        "warnings": list(warnings_of(run.rows).values()),
+        "eval_is_trained": eval_is_trained(run.identity, run.config.get("data", {})),
+        "examples": [(step, list(groups)) for step, groups in examples],
+        "events": run.folder.logs.read(EVENTS),
+        "config": run.config_text,
+    }
+
+
+def _changes(sections: Sequence[Mapping[str, Any]]) -> list[charts.Change]:
     """Returns the `changed` events of each run, numbered, with those of one step as one change."""
-    messages: dict[tuple[int, int | None], list[str]] = {}
-    for run, rows in enumerate(events):
-        for row in rows:
+    messages: dict[tuple[int, str, int | None], list[str]] = {}
+    for run in sections:
+        for row in run["events"]:
             if row["event"] == "changed":
-                messages.setdefault((run, row.get("step")), []).append(row["message"])
+                messages.setdefault((run["variant"], run["name"], row.get("step")), []).append(row["message"])
     return [
-        charts.Change(run, f"change {number}", step, messages[run, step])
-        for number, (run, step) in enumerate(messages, 1)
+        charts.Change(variant, name, f"change {number}", step, messages[variant, name, step])
+        for number, (variant, name, step) in enumerate(messages, 1)
     ]
 
 
-def _settings(folder: RunFolder) -> dict[str, Any]:
-    """Returns the text of a run's config, the reward that its pass@k is of, and whether it evaluates training rows."""
-    text = folder.config_file.read_text(encoding="utf-8") if folder.config_file.exists() else ""
-    try:
-        config = yaml.safe_load(text) or {}
-    except yaml.YAMLError as error:
-        raise InputError(f"{folder.config_file} is not YAML: {error}") from None
-    identity = (folder.record() or {}).get("identity", {})
-    return {
-        "config": text,
-        # Before there was such a key, pass@k was of the weighted sum.
-        "pass_of": config["eval"].get("pass_of", "the total reward") if "eval" in config else None,
-        "eval_is_trained": eval_is_trained(identity, config.get("data", {})),
-    }
+def _pass_of(run: Run) -> str | None:
+    """Returns the reward that a run's pass@k is of. Before there was such a key, that was the weighted sum."""
+    return run.config["eval"].get("pass_of", "the total reward") if "eval" in run.config else None
 
 
 def _phases(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rlsys.config.schema import Config
+from rlsys.reporting.metrics import measured
 from rlsys.reporting.page import write_report
 from rlsys.reporting.pictures import write_pictures
 from rlsys.reporting.rows import eval_sample_rows, example_row, sample_rows, search_rows
@@ -34,6 +35,7 @@ class Recorder:
         self._terminal = terminal
         self._trackers = trackers
         self._kind = config.kind
+        self._beta = config.algorithm.reference.beta
         self._recent = deque[Mapping[str, Any]](maxlen=WINDOW)
         self._untracked: list[Mapping[str, Any]] = []
         self._warned: dict[str, int] = {}  # by metric, the step of its last warning
@@ -53,11 +55,12 @@ class Recorder:
         write_pictures(self._kind, self._folder.pictures(step), groups)
         self._folder.logs.append(logs.EVAL_SAMPLES, eval_sample_rows(groups, step))
 
-    def step(self, row: Mapping[str, Any]) -> None:
+    def step(self, row: Mapping[str, Any], seconds_left: float | None = None) -> None:
         """Writes a row of metrics to its log and the terminal. The trackers get it with the next `track`."""
         step = row["step"]
         self._folder.logs.append(logs.METRICS, [row])
-        self._terminal.step(row, brief=not self._run.due(step, self._run.print_every))
+        row = measured(row, self._beta)
+        self._terminal.step(row, seconds_left, brief=not self._run.due(step, self._run.print_every))
         self._untracked.append(row)
         self._recent.append(row)
         if step >= min(WINDOW, self._run.steps):
@@ -86,7 +89,7 @@ class Recorder:
         for key, warning in warnings_of(self._recent).items():
             if step >= self._warned.get(key, -_WARN_AGAIN) + _WARN_AGAIN:
                 self._warned[key] = step
-                self._terminal.say(f"step {step:>4}  warning: {warning}")
+                self._terminal.say_of_step(step, f"warning: {warning}")
 
     def _start_report(self, step: int) -> None:
         """Rewrites the report in another process, since reading the logs takes more time and memory as they grow."""

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
+from itertools import dropwhile, islice
 from typing import Any
 
 from rich.console import Console
@@ -17,6 +19,7 @@ from rlsys.trajectory import Prompt
 from rlsys.utils.text import printable
 
 _SHOWN = {"reward/mean": "reward", "loss/total": "loss", "reference/divergence": "divergence", "grad_norm": "grad norm"}
+_PHASES = ("rollout", "reward", "reference", "learn", "publish")
 _SAMPLES = 5
 ON_TRAINING_ROWS = "evaluated on the training rows"
 
@@ -30,6 +33,7 @@ class Terminal:
         self._pass_of = pass_of
         self._console = Console(markup=False, highlight=False, emoji=False)
         self._progress: Progress | None = None
+        self._total: int | None = None  # the run's steps
 
     def say(self, text: str) -> None:
         """Prints one line, with its control characters escaped."""
@@ -37,13 +41,19 @@ class Terminal:
 
     def facts(self, facts: Mapping[str, str]) -> None:
         """Prints names and their values in two aligned columns."""
-        width = max(map(len, facts)) + 2
-        for name, fact in facts.items():
-            self.say(f"{name:<{width}}{fact}")
+        self.table(list(facts.items()))
+
+    def table(self, rows: Sequence[Sequence[str]]) -> None:
+        """Prints rows of cells in aligned columns. It never wraps or cuts one, so that programs can read it too."""
+        cells = [[printable(cell) for cell in row] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        for row in cells:
+            self.say("  ".join(map(str.ljust, row, widths)).rstrip())
 
     @contextmanager
     def progress(self, done: int, total: int) -> Iterator[None]:
         """Shows a progress bar if the output is a terminal. The line for each step is printed either way."""
+        self._total = total
         self._progress = Progress(
             "training",
             BarColumn(),
@@ -63,19 +73,26 @@ class Terminal:
         finally:
             self._progress.stop()
 
-    def step(self, row: Mapping[str, Any], *, brief: bool = False) -> None:
+    def say_of_step(self, step: int, text: str) -> None:
+        """Prints one line about a step."""
+        total = f"/{self._total}" if self._total else ""
+        self.say(f"step {step:>4}{total}  {text}")
+
+    def step(self, row: Mapping[str, Any], seconds_left: float | None = None, *, brief: bool = False) -> None:
         """Prints a row of metrics. With `brief`, it prints only the step's warnings and evaluation."""
-        start = f"step {row['step']:>4}  "
-        if row["step"] and not brief:
-            shown = "  ".join(f"{label} {_number(row[key]):<9}" for key, label in _SHOWN.items() if key in row)
-            self.say(f"{start}{shown}  {row['time/step']:.1f} s")
+        say = partial(self.say_of_step, row["step"])
+        if "time/step" in row and not brief:
+            shown = "  ".join(f"{label} {number(row[key]):<9}" for key, label in _SHOWN.items() if key in row)
+            phases = ", ".join(f"{phase} {row[f'time/{phase}']:.1f}" for phase in _PHASES if f"time/{phase}" in row)
+            left = "" if seconds_left is None else f"  {duration(seconds_left)} left"
+            say(f"{datetime.now():%H:%M:%S}  {shown}  {row['time/step']:.1f} s ({phases}){left}")
         if row.get("skipped_updates"):
-            self.say(f"{start}warning: the gradient was not finite, so the update was skipped")
+            say("warning: the gradient was not finite, so the update was skipped")
         if "reward/mean" in row and not row["policy/steps"] and row["reward/unscored"] + row["rollout/truncated"]:
-            self.say(f"{start}warning: no trajectory gave a gradient; all were unscored, left out or tied")
+            say("warning: no trajectory gave a gradient; all were unscored, left out or tied")
         if names := _eval_names([row]):
-            shown = "  ".join(f"{self._label(name)} {_number(row[f'eval/{name}'])}" for name in names)
-            self.say(f"{start}{self._evaluation_title}: {shown}")
+            shown = "  ".join(f"{self._label(name)} {number(row[f'eval/{name}'])}" for name in names)
+            say(f"{self._evaluation_title}: {shown}")
         if self._progress is not None:
             self._progress.update(self._task, completed=row["step"])
 
@@ -90,7 +107,7 @@ class Terminal:
         for name in _eval_names(rows):
             values = [row.get(f"eval/{name}") for row in rows]
             values += [rows[-1].get(f"control/{control}/{name}") for control in controls]
-            measures.add_row(_cell(self._label(name)), *map(_number, values))
+            measures.add_row(_cell(self._label(name)), *map(number, values))
         self._console.print(measures)
 
         wanted = {(step, prompt.id) for step in steps for prompt in prompts[:_SAMPLES]}
@@ -119,7 +136,17 @@ def _eval_names(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     ]
 
 
-def _number(value: float | None) -> str:
+def duration(seconds: float) -> str:
+    """Returns a span of time in its two largest units, as "3 h 20 min"."""
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = dropwhile(lambda part: not part[0], ((days, "d"), (hours, "h"), (minutes, "min"), (seconds, "s")))
+    return " ".join(f"{count} {unit}" for count, unit in islice(parts, 2)) or "0 s"
+
+
+def number(value: float | None) -> str:
+    """Returns a metric's value to three digits, or a dash for none."""
     if isinstance(value, int):
         return str(value)  # a count, which is never rounded
     return "-" if value is None else f"{value:.3g}"
@@ -138,7 +165,7 @@ class Events:
 
     def __call__(self, kind: str, message: str, step: int | None = None) -> None:
         """Shows and logs an event. `step` is the last one that was trained before it, where that matters."""
-        self.terminal.say(message if kind == "note" else f"{kind}: {message}")
+        self.terminal.say(message if kind in ("note", "waiting") else f"{kind}: {message}")
         if self.logs:
             row = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "event": kind, "message": message}
             self.logs.append(EVENTS, [row if step is None else row | {"step": step}])

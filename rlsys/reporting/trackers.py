@@ -62,7 +62,7 @@ def _wandb_options(config: Config, started: str) -> dict[str, Any]:
     folder = Path(config.run.dir)
     public = public_config(config)
     defaults = {
-        "name": folder.name,
+        "name": config.run.shown_name,
         "dir": str(folder),
         "resume": "allow",
         "id": hashlib.sha256(f"{folder}{started}".encode()).hexdigest()[:16],

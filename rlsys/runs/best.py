@@ -7,7 +7,9 @@ from typing import Any
 from rlsys.config.schema import Config
 from rlsys.errors import InputError
 
-_LOWER_IS_BETTER = re.compile(r"eval/(loss|mae|mse|lpips|truncated|unscored|timed_out|unfinished_images)(@\d+)?")
+_LOWER_IS_BETTER = re.compile(
+    r"loss/total|eval/(loss|mae|mse|lpips|truncated|unscored|timed_out|unfinished_images)(@\d+)?"
+)
 
 
 def best_metric(config: Config) -> str | None:
@@ -17,6 +19,11 @@ def best_metric(config: Config) -> str | None:
     if not config.data.eval:
         return None
     return "eval/reward" if config.rewards else "eval/loss"
+
+
+def is_lower_better(metric: str) -> bool:
+    """Returns whether a metric is a loss, an error or a share of failures."""
+    return bool(_LOWER_IS_BETTER.fullmatch(metric))
 
 
 def is_new_best(config: Config, row: Mapping[str, Any], best: Mapping[str, Any] | None) -> bool:
@@ -29,4 +36,4 @@ def is_new_best(config: Config, row: Mapping[str, Any], best: Mapping[str, Any] 
         return False
     if best is None or best["metric"] != metric:
         return True
-    return row[metric] < best["value"] if _LOWER_IS_BETTER.fullmatch(metric) else row[metric] > best["value"]
+    return row[metric] < best["value"] if is_lower_better(metric) else row[metric] > best["value"]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rlsys.errors import InputError
-from rlsys.utils.files import Digests, atomic_folder, digest, remove_folder, write_json
+from rlsys.utils.files import Digests, atomic_folder, digest, link_or_copy, remove_folder, write_json
 from rlsys.utils.formats import CHECKPOINT_FORMAT, DamagedFile, read_versioned
 
 _MANIFEST = "checkpoint.json"
@@ -29,6 +29,15 @@ class Checkpoint:
     log_sizes: dict[str, int] = field(default_factory=dict)  # bytes of each log at this step
     files: Digests = field(default_factory=dict)  # each file's digest, from the worker that wrote it
 
+    def fill_from(self, source: "Checkpoint", first_version: int) -> None:
+        """Takes the learners' state from another run's checkpoint, with its older weights from `first_version` on."""
+        self.learner = source.learner | {"skipped_in_a_row": 0}
+        self.versions = [version for version in source.versions if version >= first_version]
+        unused = tuple(f"version-{version}-" for version in source.versions if version < first_version)
+        self.files = {name: written for name, written in source.files.items() if not name.startswith(unused)}
+        for name in self.files:
+            link_or_copy(source.path / name, self.path / name)
+
 
 class Checkpoints:
     """Lists, verifies, writes and prunes the checkpoints in a run folder."""
@@ -42,13 +51,18 @@ class Checkpoints:
         matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
 
-    def open(self, step: int | None = None) -> Checkpoint:
-        """Returns the checkpoint of a step, by default the newest. Raises DamagedFile if a checksum does not match."""
+    def find(self, step: int | None) -> int:
+        """Returns `step`, or without one the newest checkpoint's. Raises InputError if there is no such checkpoint."""
         steps = self.steps()
         if not steps or step not in (None, *steps):
             wanted = "" if step is None else f" of step {step}"
-            raise InputError(f"{self.folder} has no checkpoint{wanted}" + (f"; it has {steps}" if steps else ""))
-        path = self._path(steps[-1] if step is None else step)
+            others = f"; it has {steps}" if steps else ""
+            raise InputError(f"run.dir: {self.folder} has no checkpoint{wanted}{others}")
+        return steps[-1] if step is None else step
+
+    def open(self, step: int | None = None) -> Checkpoint:
+        """Returns the checkpoint of a step, by default the newest. Raises DamagedFile if a checksum does not match."""
+        path = self._path(self.find(step))
         manifest = read_versioned(path / _MANIFEST, CHECKPOINT_FORMAT)
         if manifest.pop("crc32", None) != _checksum(manifest):
             raise DamagedFile(f"run.dir: {path / _MANIFEST} is not as it was written")
@@ -79,6 +93,11 @@ class Checkpoints:
         path = self._path(step)
         return path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:8]}"))
 
+    def remove(self, step: int) -> None:
+        """Removes a checkpoint, unless it is a link or holds a file of the user's."""
+        if _is_all_ours(self._path(step)):
+            remove_folder(self._path(step))
+
     def forget_verified(self) -> None:
         """Makes `open` verify each checkpoint's files again."""
         self._verified.clear()
@@ -94,8 +113,8 @@ class Checkpoints:
             write_json(folder / _MANIFEST, manifest | {"crc32": _checksum(manifest)})
         self._verified.add(self._path(step))
         for old in self.steps()[:-keep]:
-            if old not in finished and _is_all_ours(self._path(old)):
-                remove_folder(self._path(old))
+            if old not in finished:
+                self.remove(old)
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:06}"

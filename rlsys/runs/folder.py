@@ -1,10 +1,11 @@
 """Opening a run folder, new or to resume, without ever losing what is in it."""
 
+import fcntl
 import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -15,17 +16,30 @@ from filelock import FileLock, Timeout
 from rlsys.config.loading import to_yaml
 from rlsys.config.options import value_at
 from rlsys.config.schema import Config
-from rlsys.errors import InputError
+from rlsys.errors import InputError, renaming_key
 from rlsys.runs.checkpoints import Checkpoint, Checkpoints
-from rlsys.runs.identity import RECORDED, Identity, accepted_edits, differences, meaning, rotated, starting_model_part
-from rlsys.runs.logs import EVENTS, LOGS, METRICS, Logs
+from rlsys.runs.identity import (
+    RECORDED,
+    Identity,
+    Parent,
+    accepted_edits,
+    differences,
+    has_other_evaluation,
+    meaning,
+    require_same_run,
+    rotated,
+    starting_model_part,
+)
+from rlsys.runs.logs import EVENTS, LOGS, METRICS, Logs, Row
 from rlsys.runs.migration import READER_KEYS, is_from_older_reader
-from rlsys.runs.requests import ScaleRequests
+from rlsys.runs.requests import Requests
 from rlsys.utils.files import remove_partials, write_json, write_text
 from rlsys.utils.folders import is_litter
 from rlsys.utils.formats import RUN_FORMAT, read_versioned
 
-_RECORD = "run.json"
+RECORD = "run.json"
+CONFIG = "config.yaml"
+REPORT = "report.html"
 _LOCK = ".lock"
 # `rlsys eval` and `rlsys submit` may write these before any run has started.
 _PICTURES = "pictures"
@@ -39,8 +53,8 @@ class RunFolder:
         self.path = Path(path)
         self.model = self.path / "model"
         self.best = self.path / "best"
-        self.config_file = self.path / "config.yaml"
-        self.report = self.path / "report.html"
+        self.config_file = self.path / CONFIG
+        self.report = self.path / REPORT
         self.checkpoints = Checkpoints(self.path)
         self.logs = Logs(self.path)
 
@@ -51,6 +65,13 @@ class RunFolder:
         if folder.record() is None:
             raise InputError(f"{path} is not a run folder")
         return folder
+
+    @classmethod
+    def at_or_in(cls, path: str | os.PathLike[str]) -> list[Self]:
+        """Returns the run at `path`, or else the runs directly in that folder, as of a sweep. There may be none."""
+        if cls(Path(path)).record():
+            return [cls(Path(path))]
+        return [cls(record.parent) for record in sorted(Path(path).glob(f"*/{RECORD}"))]
 
     def pictures(self, step: int, identity: Identity | None = None) -> Path:
         """Returns the folder for an evaluation's pictures. An `identity` other than the run's gets a separate one."""
@@ -64,15 +85,29 @@ class RunFolder:
 
     def record(self) -> dict[str, Any] | None:
         """Returns what run.json holds, which the manual describes. None where no run has started."""
-        file = self.path / _RECORD
+        file = self.path / RECORD
         return read_versioned(file, RUN_FORMAT) if os.path.exists(file) else None  # noqa: PTH110 (it never raises)
 
+    def stored_setting(self, key: str) -> Any:
+        """Returns a key's value in the run's own config, or None where that file is gone."""
+        return value_at(yaml.safe_load(self.config_file.read_bytes()), key) if self.config_file.exists() else None
+
     def identity_to_match(self, config: Config) -> dict[str, Any]:
-        """Returns the stored identity that `config` must match to resume here, or {} if no step has finished."""
+        """Returns the stored identity that `config` must match to resume here, or {} if nothing is at stake.
+
+        That is until a step has finished, and in a fork only while its parent still has the checkpoint too.
+        """
         record = self.record()
-        if record is None or not (self.checkpoints.steps() or self.model.exists() or self._last_logged_step()):
+        if record is None:
             return {}
         identity = record["identity"]
+        first = parent.step if (parent := Parent.of(identity)) else 0
+        has_saved = any(step > first for step in self.checkpoints.steps())
+        is_last_copy = (
+            parent and first in self.checkpoints.steps() and first not in Checkpoints(Path(parent.run)).steps()
+        )
+        if not (has_saved or is_last_copy or self.model.exists() or self._last_logged_step() > first):
+            return {}
         if is_from_older_reader(identity, self.config_file, config):
             return {key: value for key, value in identity.items() if key not in (*READER_KEYS, "rows")}
         return identity
@@ -85,16 +120,13 @@ class RunFolder:
         self._require_writable()
         record = self.record()
         if record is None:
-            if any(path.name not in (_PICTURES, INPUTS) and not is_litter(path.name) for path in self.path.glob("*")):
-                raise InputError(f"run.dir: {self.path} is not empty and is not a run; choose another folder")
+            self.require_empty()
             return None
-        checkpoint, damaged = self.checkpoints.newest_undamaged()
         stored = self.identity_to_match(config)
-        if changed := differences(stored, identity):
-            raise InputError(
-                f"run.dir: {self.path} holds a run that this config would not continue: {'; '.join(changed)}. "
-                "Undo the change, or choose another run.dir"
-            )
+        if not stored and Parent.of(record["identity"]):
+            return None  # its one checkpoint is its parent's, which `open` replaces
+        checkpoint, damaged = self.checkpoints.newest_undamaged()
+        require_same_run(self.path, stored, identity)
         reached = checkpoint.step if checkpoint else 0
         if (record["exported_step"] or 0) > max([reached, *damaged]):
             raise InputError(
@@ -102,8 +134,7 @@ class RunFolder:
                 "restore it, or choose another run.dir"
             )
         self._require_checkpoints(record)
-        if config.run.steps < reached:
-            raise InputError(f"run.steps: {self.path} is already at step {reached}, past {config.run.steps}")
+        self.require_ahead(config.run.steps, reached)
         if config.run.steps == reached and (changed := accepted_edits(stored, identity)):
             raise InputError(
                 f"run.dir: {self.path} has finished, and is no result of these inputs: {'; '.join(changed)}. "
@@ -127,12 +158,14 @@ class RunFolder:
         try:
             self.resume_point(config, identity)  # again, now that nobody else can write
             stored = self.identity_to_match(config)
-            best = self.best_evaluation() if stored else None
-            self._update_record(identity=identity, has_saved=bool(self.checkpoints.steps()), best=best)
+            if stored:
+                self._resume_record(stored, identity)
+            else:
+                self._begin(identity)
             write_text(self.config_file, to_yaml(config))
             for folder in (self.path, self.model, self.best):
                 remove_partials(folder)
-            ScaleRequests(self.path).clear()
+            Requests(self.path).clear()
             yield accepted_edits(stored, identity) + rotated(stored, identity)
         finally:
             lock.release()
@@ -166,11 +199,28 @@ class RunFolder:
         """Returns whether a run holds this folder's lock."""
         if not os.path.exists(self.path / _LOCK):  # noqa: PTH110 (it never raises)
             return False
-        try:
-            with FileLock(self.path / _LOCK, timeout=0):
-                return False
-        except Timeout:
-            return True
+        # Shared and read-only, so that a colleague who may not write here can ask too.
+        with (self.path / _LOCK).open("rb") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def require_empty(self) -> None:
+        """Raises InputError if the folder, in which no run has started, holds files of the user's."""
+        if any(path.name not in (_PICTURES, INPUTS) and not is_litter(path.name) for path in self.path.glob("*")):
+            raise InputError(f"run.dir: {self.path} is not empty and is not a run; choose another folder")
+
+    def require_ahead(self, steps: int, reached: int) -> None:
+        """Raises InputError if the run has `reached` a step beyond the `steps` that a job asks for."""
+        if steps < reached:
+            raise InputError(f"run.steps: {self.path} is already at step {reached}, past {steps}")
+
+    def require_no_run(self) -> None:
+        """Raises InputError if this is a run's folder, where a sweep needs one for the folders of its runs."""
+        if self.record():
+            raise InputError(f"run.dir: {self.path} holds a run; a sweep needs a folder of its own")
 
     def require_idle(self) -> None:
         """Raises InputError while another run is writing here."""
@@ -181,7 +231,7 @@ class RunFolder:
         """Returns the checkpoint to evaluate for a config with this identity, or None for its starting model."""
         record = self.record()
         if record is None or differences(record["identity"], starting_model_part(identity)):
-            if record and step != 0 and self._stored_setting("model.path") == config.model.path:
+            if record and step != 0 and self.stored_setting("model.path") == config.model.path:
                 raise self._other_model(config)
             if step:
                 raise InputError(f"run.dir: {self.path} holds no run that started from model.path")
@@ -220,6 +270,35 @@ class RunFolder:
         """Records the best evaluation so far."""
         self._update_record(best={"metric": metric, "step": step, "value": value})
 
+    def evaluations(self, rows: Iterable[Row]) -> list[Row]:
+        """Returns those `rows` of metrics.jsonl that hold an evaluation on the present `data.eval`."""
+        replaced_at = (self.record() or {}).get("eval_replaced_at", -1)
+        return [row for row in rows if "eval/reward" in row and row["step"] > replaced_at]
+
+    def _begin(self, identity: Identity) -> None:
+        """Records a run that has trained no step, and takes in its parent's checkpoint. A kill may cut this short."""
+        parent = Parent.of(identity)
+        with renaming_key("run.dir", "run.from"):
+            source = parent and Checkpoints(Path(parent.run)).open(parent.step)
+        for step in self.checkpoints.steps():  # of an earlier start's parent
+            self.checkpoints.remove(step)
+        if self.checkpoints.steps():
+            raise InputError(f"run.dir: {self.checkpoints.folder} holds files of yours; choose another folder")
+        if self.record():
+            self.logs.cut_to({})
+        self._update_record(identity=identity, has_saved=False, best=None)
+        if parent and source:
+            with self.saving(parent.step, keep=1) as checkpoint:
+                checkpoint.fill_from(source, parent.first_version)
+
+    def _resume_record(self, stored: Identity, identity: Identity) -> None:
+        changes: dict[str, Any] = {}
+        if has_other_evaluation(stored, identity):
+            checkpoint, _ = self.checkpoints.newest_undamaged()
+            has_logs = checkpoint and checkpoint.log_sizes[METRICS]
+            changes = {"best": None, "eval_replaced_at": checkpoint.step if checkpoint and has_logs else -1}
+        self._update_record(identity=identity, has_saved=bool(self.checkpoints.steps()), **changes)
+
     def _finished_steps(self) -> list[int]:
         record = self.record() or {}
         return record.get("finished_steps") or [step for step in [record.get("exported_step")] if step]
@@ -227,17 +306,13 @@ class RunFolder:
     def _last_logged_step(self) -> int:
         return max((row["step"] for row in self.logs.rows(METRICS)), default=0)
 
-    def _stored_setting(self, key: str) -> Any:
-        """Returns a key's value in the run's own config, or None where that file is gone."""
-        return value_at(yaml.safe_load(self.config_file.read_bytes()), key) if self.config_file.exists() else None
-
     def _require_checkpoints(self, record: Mapping[str, Any]) -> None:
         """Raises InputError if saved checkpoints are gone, since the run would start again and empty its logs."""
         if self.checkpoints.steps():
             return
         has_saved = record.get("has_saved")
         if has_saved is None:  # release 0.1 kept no note of it
-            has_saved = 0 < (self._stored_setting("run.checkpoint_every") or 0) < self._last_logged_step()
+            has_saved = 0 < (self.stored_setting("run.checkpoint_every") or 0) < self._last_logged_step()
         if has_saved:
             raise InputError(
                 f"run.dir: {self.path} has trained {self._last_logged_step()} steps, but {self.checkpoints.folder} is "
@@ -269,4 +344,4 @@ class RunFolder:
 
     def _update_record(self, **changes: Any) -> None:
         record = self.record() or {"format_version": RUN_FORMAT, "exported_step": None}
-        write_json(self.path / _RECORD, record | changes)
+        write_json(self.path / RECORD, record | changes)

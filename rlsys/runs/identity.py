@@ -9,14 +9,16 @@ import json
 import math
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rlsys.config.loading import default_config
 from rlsys.config.options import leaves, value_at
 from rlsys.config.paths import function_specs
 from rlsys.config.schema import Config
 from rlsys.config.secrets import secrets_of, with_secrets_as
+from rlsys.errors import InputError
 from rlsys.kinds import kind_classes
 from rlsys.runs.migration import READER_KEYS, hidden_alike, with_later_keys
 from rlsys.utils.functions import file_of, is_url, local_imports, split_spec
@@ -25,12 +27,28 @@ from rlsys.utils.redaction import HIDDEN
 Identity = Mapping[str, Any]
 
 # Not compared as they stand: the first start, the hub's commits, the reader's version, whether evaluation is on the
-# training rows, a digest of each row, and digests of the inputs that may be edited and of credentials.
-RECORDED = ("started", "revisions", "reader", "eval_is_trained", "rows", "mendable", "credentials")
+# training rows, a digest of each row, digests of the inputs that may be edited and of credentials, and the `Parent`.
+RECORDED = ("started", "revisions", "reader", "eval_is_trained", "rows", "mendable", "credentials", "parent")
 DIGEST_DIGITS = 8  # of each row
 _MOST_MENDED = 0.05  # of a set's rows; with more it is another set
 
 _FUNCTION_KEYS = ("fn", "advantage", "surrogate", "tools")
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The run that `run.from` names, and the place at which the new run takes over."""
+
+    run: str  # its folder at that time
+    id: str
+    step: int
+    drawn: int  # the prompts that lie behind, in the new run's order
+    first_version: int  # no batch is generated with older weights
+
+    @classmethod
+    def of(cls, identity: Identity) -> Self | None:
+        """Returns the parent of the run with this identity, or None if it started from `model.path`."""
+        return cls(**identity["parent"]) if identity.get("parent") else None
 
 
 def run_identity(config: Config, contents: Mapping[str, str | None]) -> dict[str, Any]:
@@ -48,6 +66,15 @@ def run_identity(config: Config, contents: Mapping[str, str | None]) -> dict[str
         identity["run.steps"] = config.run.steps
     identity |= {key: {"content": fingerprint} for key, fingerprint in contents.items()}
     return json.loads(json.dumps(identity))
+
+
+def settings_as_given(config: Config) -> dict[str, Any]:
+    """Returns the part of a job's identity that is settled without its model, its data or its parent."""
+    filled_in = ("run.from_step", *(key for kind in kind_classes().values() for key in kind.settings))
+    identity = run_identity(config, {})
+    if config.model.kind == "auto":
+        del identity["model.kind"]
+    return {key: value for key, value in identity.items() if value is not None or not key.startswith(filled_in)}
 
 
 def mendable_inputs(config: Config, salt: str) -> dict[str, dict[str, str]]:
@@ -87,7 +114,7 @@ def differences(stored: Identity, current: Identity) -> list[str]:
     stored = run_identity(default_config(stored.get("algorithm.name", "grpo")), {}) | with_later_keys(stored)
     reasons = []
     for key, value in current.items():
-        if key not in stored or key in RECORDED or (by_rows and key in READER_KEYS):
+        if key not in stored or key in (*RECORDED, "data.eval") or (by_rows and key in READER_KEYS):
             continue
         before = hidden_alike(stored[key], value)
         if before == hidden_alike(value, before):
@@ -99,10 +126,28 @@ def differences(stored: Identity, current: Identity) -> list[str]:
     return (_compare_rows(stored, current)[0] if by_rows else []) + reasons
 
 
+def require_same_run(run_dir: Path, stored: Identity, current: Identity) -> None:
+    """Raises InputError, with all the `differences`, unless `current` can resume the run that is `stored` there."""
+    if changed := differences(stored, current):
+        raise InputError(
+            f"run.dir: {run_dir} holds a run that this config would not continue: {'; '.join(changed)}. Undo the "
+            f"change, or choose another run.dir. With run.from={run_dir}, a new run goes on from this one's checkpoint"
+        )
+
+
 def accepted_edits(stored: Identity, current: Identity) -> list[str]:
     """Returns a message for each edit that a resume accepts: of rows, code or a setting from the environment."""
-    rows = _compare_rows(stored, current)[1] if stored.get("rows") and current.get("rows") else []
-    return rows + _changed(stored, current, "mendable")
+    edits = _compare_rows(stored, current)[1] if stored.get("rows") and current.get("rows") else []
+    if has_other_evaluation(stored, current):
+        edits.append("data.eval is another set, so later scores are not comparable with earlier ones")
+    return edits + _changed(stored, current, "mendable")
+
+
+def has_other_evaluation(stored: Identity, current: Identity) -> bool:
+    """Returns whether `data.eval` has been replaced, added or removed, as against mended."""
+    if stored.get("rows") and current.get("rows"):
+        return _compare_set(stored, current, "data.eval").is_another
+    return stored.get("data.eval", current.get("data.eval")) != current.get("data.eval")
 
 
 def rotated(stored: Identity, current: Identity) -> list[str]:
@@ -117,31 +162,44 @@ def _changed(stored: Identity, current: Identity, key: str) -> list[str]:
     ]
 
 
+@dataclass(frozen=True)
+class _SetChange:
+    """How the rows of `data.train` or `data.eval` differ from the stored ones."""
+
+    extent: str = ""  # in words; empty if the rows are the same
+    is_another: bool = False  # more than a mended set
+    has_other_tokens: bool = False  # in rows that are the same
+
+
 def _compare_rows(stored: Identity, current: Identity) -> tuple[list[str], list[str]]:
     """Returns messages for the changes to the data that a resume refuses, and for those that it accepts."""
-    refused = []
-    accepted = []
-    for key in ("data.train", "data.eval"):
-        before = stored["rows"].get(key, {"size": 0})
-        now = current["rows"].get(key, {"size": 0})
-        if before == now:
-            continue
-        if before["size"] != now["size"] or before["used"] != now["used"]:
-            counts = f"{before.get('used', 0):,} rows were used, and now {now.get('used', 0):,}"
-            refused.append(f"{key} has other content ({counts})")
-            continue
-        changed = _differing(before["digests"], now["digests"])
-        compared = len(now["digests"]) // DIGEST_DIGITS
-        count = f"{len(changed):,} of {compared:,} rows"
-        if compared < now["size"]:
-            count += " compared"
-        if len(changed) > math.ceil(_MOST_MENDED * compared) or len(changed) > compared / 4:
-            refused.append(f"{key} has other content ({count} differ)")
-        elif _differing(before["tokens"], now["tokens"]) - changed:
-            refused.append("the tokenised data has other content")
-        elif changed or before["files"] != now["files"]:
-            accepted.append(f"{key} has changed ({count} differ)")
-    return list(dict.fromkeys(refused)), accepted
+    held_out = _compare_set(stored, current, "data.eval")
+    # Training rows that are held out are not used, so their number may change with the held-out set.
+    train = _compare_set(stored, current, "data.train", same_use=not held_out.is_another)
+    refused = [f"data.train has other content ({train.extent})"] if train.is_another else []
+    if train.has_other_tokens or held_out.has_other_tokens:
+        refused.append("the tokenised data has other content")
+    changes = {"data.train": train, "data.eval": held_out}
+    mended = {key: change.extent for key, change in changes.items() if change.extent and not change.is_another}
+    return refused, [f"{key} has changed ({extent})" for key, extent in mended.items()]
+
+
+def _compare_set(stored: Identity, current: Identity, key: str, *, same_use: bool = True) -> _SetChange:
+    before = stored["rows"].get(key, {"size": 0, "used": 0})
+    now = current["rows"].get(key, {"size": 0, "used": 0})
+    if before == now:
+        return _SetChange()
+    use = f"{before['used']:,} rows were used, and now {now['used']:,}" if before["used"] != now["used"] else ""
+    if before["size"] != now["size"] or (use and same_use):
+        return _SetChange(use or f"it had {before['size']:,} rows, and now has {now['size']:,}", is_another=True)
+    changed = _differing(before["digests"], now["digests"])
+    compared = len(now["digests"]) // DIGEST_DIGITS
+    count = f"{len(changed):,} of {compared:,} rows{' compared' if compared < now['size'] else ''} differ"
+    if len(changed) > math.ceil(_MOST_MENDED * compared) or len(changed) > compared / 4:
+        return _SetChange(count, is_another=True)
+    is_edited = changed or before["files"] != now["files"]
+    other_tokens = _differing(before["tokens"], now["tokens"]) - changed
+    return _SetChange(count if is_edited else use, has_other_tokens=bool(other_tokens))
 
 
 def _differing(first: str, second: str) -> set[int]:

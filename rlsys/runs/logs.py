@@ -18,6 +18,8 @@ EXAMPLES = "examples.jsonl"
 EVENTS = "events.jsonl"  # never cut back, as it tells of the resumes too
 LOGS = (METRICS, SAMPLES, EVAL_SAMPLES, SEARCHES, EXAMPLES)
 
+Row = Mapping[str, Any]
+
 
 class Logs:
     """The JSONL logs in a run folder. The argument `log` is a file name, such as METRICS."""

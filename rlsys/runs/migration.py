@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from rlsys.config.algorithm import REFERENCE_KEY
 from rlsys.config.paths import DATA_SUFFIXES
 from rlsys.config.schema import Config
 from rlsys.utils.folders import users_files
@@ -30,9 +31,10 @@ _DEFAULTS_OF_0_1 = {
 
 
 def with_later_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a stored identity with the keys whose present default is not what its release did."""
+    """Returns a stored identity with the keys for which a default of today does not say what its release did."""
     has_critic = stored.get("algorithm.advantage") == "gae"
-    return {"algorithm.value_lr": _DEFAULTS_OF_0_1["value_lr"] if has_critic else None, **stored}
+    value_lr = _DEFAULTS_OF_0_1["value_lr"] if has_critic else None
+    return {"algorithm.value_lr": value_lr, REFERENCE_KEY: {"content": None}, **stored}
 
 
 def hidden_alike(value: Any, other: Any) -> Any:
@@ -70,11 +72,10 @@ def is_from_older_reader(stored: Mapping[str, Any], config_file: Path, config: C
         return False
     current = asdict(config.data)
     for key, value in yaml.safe_load(config_file.read_bytes())["data"].items():
-        is_path = key in ("train", "eval") and value and current[key]
-        is_same = Path(value).name == Path(current[key]).name if is_path else value == current[key]
-        if not is_same:
+        is_same = Path(value).name == Path(current[key]).name if key == "train" else value == current[key]
+        if not is_same and key not in ("eval", "eval_split"):  # held-out data may change
             return False
-    sources = [config.model.folder(), *(Path(path) for path in (config.data.train, config.data.eval) if path)]
+    sources = [config.model.folder(), Path(config.data.train)]
     files = [file for source in sources for file in (users_files(source) if source.is_dir() else [source])]
     started = datetime.fromisoformat(stored["started"]).timestamp() + 1  # it is stored in whole seconds
     run_dir = config_file.parent

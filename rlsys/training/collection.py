@@ -7,7 +7,7 @@ from typing import Any
 
 from rlsys.cluster.actors import Published, ReferenceActor, RolloutActor
 from rlsys.cluster.placement import unit_size
-from rlsys.cluster.pool import Pool
+from rlsys.cluster.pool import Label, Pool
 from rlsys.cluster.remote import fetched_on_arrival, remote_call, store
 from rlsys.cluster.roles import REFERENCE, ROLLOUT
 from rlsys.cluster.workers import Workers
@@ -39,9 +39,9 @@ async def generate(
     """Takes prompts with their seeds, and returns an unscored group for each, all from one rollout worker."""
     requests = [prompt.request(seed, with_row=config.env.is_on) for prompt, seed in seeded]
     count = len(requests)
-    what = f"the rollout of prompt {requests[0].prompt_id!r}" + (" and others" if count > 1 else "")
+    label = Label("the rollout", [request.prompt_id for request in requests])
     call = remote_call(RolloutActor.generate, requests, weights, evaluation)
-    (completions, diagnostics), refs = await pool.produce(call, 2 * count, what=what)
+    (completions, diagnostics), refs = await pool.produce(call, 2 * count, label)
     return [
         GroupRecord(prompt, refs[index], completions[index], seed, diagnostics[index], pixels_ref=refs[count + index])
         for index, (prompt, seed) in enumerate(seeded)
@@ -72,7 +72,7 @@ class Collector:
         self._config = plan.config
         self._workers = workers
         self._scorer = Scorer(plan, workers)
-        self._order = PromptOrder.of(plan.config, len(plan.train))
+        self._order = PromptOrder.of(plan.config, len(plan.train), plan.parent)
 
     async def collect(self, batch: int, weights: Published) -> Batch:
         """Returns batch number `batch`, generated with `weights` and scored."""
@@ -137,7 +137,7 @@ class Collector:
 
         async def score(part: Sequence[GroupRecord]) -> list[Ref[ReferenceScores]]:
             call = remote_call(ReferenceActor.score, *(fetched_on_arrival(group.ref) for group in part))
-            _, refs = await pool.produce(call, len(part), what="scoring")
+            _, refs = await pool.produce(call, len(part), Label("scoring", [group.prompt.id for group in part]))
             return refs
 
         with state.watch.phase("reference"):

@@ -16,12 +16,14 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
     algorithm = config.algorithm
     sync = config.sync
     reference = algorithm.reference
-    passes = config.run.steps * config.data.prompts_per_step / len(plan.train)
+    parent = plan.parent
+    passes = (config.run.steps - (parent.step if parent else 0)) * config.data.prompts_per_step / len(plan.train)
     schedule = "offline" if sync.offline else f"interval {sync.interval}, offset {sync.offset}"
     evaluated = "of those rows to evaluate" if plan.identity.get("eval_is_trained") else "held out"
     return {
         "model": f"{config.model.path}: {config.model.kind}, {plan.parameters / 1e6:,.1f}M parameters, "
         f"precision {config.model.precision}",
+        **({"from": f"step {parent.step} of {parent.run}, with its optimiser's state"} if parent else {}),
         **({"LoRA": f"rank {config.lora.rank}, {plan.published:,} parameters"} if config.lora.rank else {}),
         "data": f"{len(plan.train):,} prompts to train, {len(plan.held_out):,} {evaluated}, "
         f"of up to {plan.longest:,} tokens",
@@ -30,6 +32,7 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
         "batch": _batch(plan),
         "algorithm": f"{algorithm.name}: advantage {algorithm.advantage}, surrogate {algorithm.surrogate}, "
         + (f"{reference.beta:g} x {reference.divergence}" if reference.beta else "no reference"),
+        **({"reference": reference.model or "the weights of model.path"} if reference.beta else {}),
         "steps": f"{config.run.steps} ({passes:.2g} passes over the data), lr {config.optimizer.lr:g}, {schedule}, "
         f"ZeRO stage {config.cluster.learner.zero_stage}",
         **resources,
@@ -76,6 +79,9 @@ def _warning(config: Config) -> dict[str, str]:
         "rollout.top_p and top_k do nothing to a search": rollout.searches and (rollout.top_p < 1 or rollout.top_k),
         "algorithm.reference.divergence does nothing while reference.beta is 0": (
             algorithm.reference.divergence != "jsd" and not algorithm.reference.beta
+        ),
+        "algorithm.reference.model does nothing while reference.beta is 0": (
+            algorithm.reference.model and not algorithm.reference.beta
         ),
         "algorithm.regularizer and regularizer_coef do nothing unless both are set": (
             algorithm.has_regularizer != bool(algorithm.regularizer_coef)

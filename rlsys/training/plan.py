@@ -6,9 +6,11 @@ from datetime import datetime
 from typing import Any
 
 from rlsys.cluster.roles import ROLES
+from rlsys.config.algorithm import REFERENCE_KEY
 from rlsys.config.checks import check_config
 from rlsys.config.schema import Config
 from rlsys.data.dataset import Dataset
+from rlsys.errors import blaming, renaming_key
 from rlsys.kinds import detect_kind
 from rlsys.learner.algorithm import Algorithm
 from rlsys.model.loading import empty_policy
@@ -18,7 +20,8 @@ from rlsys.rewards.totals import with_pass_of
 from rlsys.rewards.trial import trial_inputs
 from rlsys.rollout.agents.dialogues import check_environment
 from rlsys.runs.folder import RunFolder
-from rlsys.runs.identity import accepted_edits, differences, mendable_inputs, run_identity
+from rlsys.runs.forks import continued_run, fork_identity, with_inherited_reference
+from rlsys.runs.identity import Parent, accepted_edits, differences, mendable_inputs, run_identity
 from rlsys.runs.migration import READER_VERSION, with_stored_defaults
 from rlsys.trajectory import Prompt
 from rlsys.utils.model_files import (
@@ -52,6 +55,11 @@ class Plan:
         return self.identity["eval_is_trained"]
 
     @property
+    def parent(self) -> Parent | None:
+        """The run that this one goes on from, with `run.from`."""
+        return Parent.of(self.identity)
+
+    @property
     def roles(self) -> tuple[str, ...]:
         """The roles that training starts."""
         generates = bool(self.held_out) or not self.config.algorithm.supervised
@@ -62,7 +70,9 @@ def make_plan(config: Config) -> Plan:
     """Checks a job's models, data and functions, and returns its plan. Raises InputError for the first fault."""
     run_folder = RunFolder(config.run.dir)
     stored = (run_folder.record() or {}).get("identity", {})
-    config = _with_commits(config, stored.get("revisions", {}))
+    inherits_reference = not config.algorithm.reference.model
+    config = with_inherited_reference(config)
+    config = _with_commits(config, continued_run(config))
     binding = run_folder.identity_to_match(config)
     config = with_pass_of(with_stored_defaults(config, binding))
     models = {key: locate_model(path, key, config.model.revisions) for key, path in _models(config).items()}
@@ -77,12 +87,14 @@ def make_plan(config: Config) -> Plan:
     started = stored.get("started") or datetime.now().isoformat(timespec="seconds")
     parameters = parameter_counts(folder).total()
     data = config.kind.load_data(datetime.fromisoformat(started))
-    fingerprints = dict(data.fingerprints)
+    _check_reference(data.config)
+    fingerprints: dict[str, str | None] = {**data.fingerprints, REFERENCE_KEY: None}
     for key, files in models.items():
         fingerprints |= model_fingerprints(files, key)
     identity = run_identity(data.config, fingerprints)
     identity |= {"started": started, "revisions": config.model.revisions, "reader": READER_VERSION}
     identity |= {"rows": data.rows, "eval_is_trained": data.eval_is_trained}
+    identity |= fork_identity(config, identity, inherits_reference=inherits_reference)
     notes = {**data.notes, **_check_scoring(config, rewards, data, binding, identity)}
     identity |= mendable_inputs(config, started)  # now that every function has been loaded
     if binding and differences(stored, identity) and not differences(binding, identity):
@@ -109,13 +121,25 @@ def make_plan(config: Config) -> Plan:
 
 
 def _models(config: Config) -> dict[str, str]:
-    """Returns the paths of the policy and the reward models, by config key."""
+    """Returns the paths of the policy, the reference and the reward models, by config key."""
     judges = {f"rewards[{index}].model": reward.model for index, reward in enumerate(config.rewards) if reward.model}
-    return {"model.path": config.model.path} | judges
+    reference = config.algorithm.reference.model
+    return {"model.path": config.model.path} | ({REFERENCE_KEY: reference} if reference else {}) | judges
 
 
-def _with_commits(config: Config, stored: Mapping[str, str]) -> Config:
+def _check_reference(config: Config) -> None:
+    """Raises InputError unless a reference other than `model.path` can score the policy's trajectories."""
+    if config.algorithm.reference.model:
+        reference = config.for_reference()
+        with blaming(REFERENCE_KEY), renaming_key("model.path", REFERENCE_KEY):
+            with renaming_key("model.kind", f"{REFERENCE_KEY}: model.kind"):
+                detect_kind(reference, reference.model.folder())
+            config.kind.check_reference(reference.kind)
+
+
+def _with_commits(config: Config, run: RunFolder) -> Config:
     """Returns the config with a commit for each hub model, so that every worker and every resume loads the same."""
+    stored = (run.record() or {}).get("identity", {}).get("revisions", {})
     revisions = {**stored, **config.model.revisions}
     commits = {path: commit for key, path in _models(config).items() if (commit := hub_commit(path, key, revisions))}
     return replace(config, model=replace(config.model, revisions=commits))

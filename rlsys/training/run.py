@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,13 @@ from rlsys.cluster.calls import run_to_end
 from rlsys.cluster.connection import cluster_nodes, connect, grow_cluster, this_machine
 from rlsys.cluster.local.embedded import is_embedded
 from rlsys.cluster.placement import Node, Placement, check_store, place
-from rlsys.cluster.roles import ROLES, StartContext
+from rlsys.cluster.roles import LEARNER, ROLES, StartContext
+from rlsys.cluster.run_link import link_run, take_requests
 from rlsys.cluster.workers import Workers
 from rlsys.errors import InputError
 from rlsys.reporting.metrics import control_metrics, eval_metrics
 from rlsys.reporting.pictures import write_pictures
+from rlsys.reporting.progress import Progress
 from rlsys.reporting.recorder import Recorder
 from rlsys.reporting.rows import eval_sample_rows
 from rlsys.reporting.terminal import Events, Terminal
@@ -24,6 +28,7 @@ from rlsys.rewards.trial import try_rewards
 from rlsys.rollout.engines.engine import require_vllm
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.logs import EVAL_SAMPLES, METRICS
+from rlsys.runs.requests import Request, Requests
 from rlsys.training.evaluation import Evaluator
 from rlsys.training.loop import Loop
 from rlsys.training.overview import describe, first_prompt
@@ -31,6 +36,7 @@ from rlsys.training.plan import Plan
 from rlsys.training.schedule import store_bytes
 from rlsys.trajectory import GroupRecord, Prompt
 from rlsys.utils.signals import Stopped, StopRequest
+from rlsys.utils.waiting import Abandoned, as_long_as, in_background
 
 
 def check(plan: Plan) -> None:
@@ -45,43 +51,32 @@ def check(plan: Plan) -> None:
         terminal.facts(tried)
 
 
-def train(plan: Plan) -> list[dict[str, Any]]:
-    """Trains a new run or resumes one, and returns the rows of metrics.jsonl."""
+def train(plan: Plan, stop: StopRequest) -> list[dict[str, Any]]:
+    """Trains a new run or resumes one, and returns the rows of metrics.jsonl. `stop` records a request to stop."""
     terminal = _terminal(plan)
     run = plan.config.run
     folder = RunFolder(run.dir)
-    stop = StopRequest()
     _show(plan, folder, terminal)
     emit = Events(terminal, folder.logs)
-
-    async def attempt(workers: Workers, recorder: Recorder) -> int:
-        resumed = await asyncio.to_thread(folder.rewind, emit)
-        stop.training = True
-        try:
-            with terminal.progress(resumed.step if resumed else 0, run.steps):
-                return await Loop(plan, workers, folder, recorder).run(resumed, stop)
-        finally:
-            folder.checkpoints.forget_verified()  # after a restart, the last one may be days old
-
     with folder.open(plan.config, plan.identity) as changes:
         resumed = folder.rewind(emit)
+        step = resumed.step if resumed else 0
         for change in changes:
-            emit("changed", change, resumed.step if resumed else 0)
-        if folder.is_exported(run.steps) and resumed and resumed.step == run.steps:
+            emit("changed", change, step)
+        if folder.is_exported(run.steps) and step == run.steps:
             terminal.say("This run is finished. Raise run.steps to go on, or choose another run.dir.")
+            if not is_embedded(plan.config.cluster.address):
+                with connect(plan.config.cluster.address, name=run.shown_name):
+                    link_run(folder.path)  # for `rlsys fetch`, since it may have run on an earlier cluster
         else:
-            with (
-                trackers(plan.config, plan.identity["started"], emit) as tracks,
-                Recorder(plan.config, folder, terminal, tracks) as recorder,
-                _workers(plan, plan.roles, emit) as workers,
-                stop.listening(),
-            ):
-                step = run_to_end(workers.run(lambda: attempt(workers, recorder)))
-            if stop.number is not None and step < run.steps:
-                raise Stopped(stop.number, f"Saved step {step}. The same command resumes.")
+            progress = Progress(run, emit, stop)
+            progress.resume(step, folder.logs.rows(METRICS))
+            with progress:
+                _train_to_end(plan, folder, terminal, progress, stop)
         metrics = folder.logs.read(METRICS)
-        if evaluated := [row for row in metrics if "eval/reward" in row]:
-            terminal.results([evaluated[0], evaluated[-1]], folder.logs.rows(EVAL_SAMPLES), _shown_prompts(plan))
+        if evaluated := folder.evaluations(metrics):
+            first_and_last = [evaluated[0], *evaluated[1:][-1:]]
+            terminal.results(first_and_last, folder.logs.rows(EVAL_SAMPLES), _shown_prompts(plan))
     if (best := folder.best_evaluation()) and folder.best.exists():
         terminal.say(f"The best {best['metric']}, {best['value']:.3g} at step {best['step']}, is that of {folder.best}")
     terminal.say(f"The trained model is in {folder.model}, and the report in {folder.report}")
@@ -101,11 +96,15 @@ def evaluate(plan: Plan, wanted: int | None) -> dict[str, Any]:
 
     async def attempt() -> tuple[list[GroupRecord], dict[str, list[GroupRecord]]]:
         evaluator = Evaluator(plan, workers)
-        groups = await evaluator.evaluate(None, step)
-        return groups, await evaluator.controls(groups, step) if plan.config.eval.controls else {}
+        with progress.phase("eval", step):
+            groups = await evaluator.evaluate(None, step)
+            return groups, await evaluator.controls(groups, step) if plan.config.eval.controls else {}
 
     roles = [role for role in plan.roles if not ROLES[role].only_trains]
-    with _workers(plan, roles, Events(terminal), weights) as workers:
+    with (
+        Progress(plan.config.run, Events(terminal)) as progress,
+        _workers(plan, roles, terminal, progress, weights) as workers,
+    ):
         groups, controls = run_to_end(workers.run(attempt))
     row = {"step": step} | eval_metrics(groups, plan.config.eval) | control_metrics(controls)
     terminal.results([row], list(eval_sample_rows(groups, step)), _shown_prompts(plan))
@@ -113,6 +112,51 @@ def evaluate(plan: Plan, wanted: int | None) -> dict[str, Any]:
     if write_pictures(plan.config.kind, pictures, groups):
         terminal.say(f"Pictures are in {pictures}")
     return row
+
+
+def _train_to_end(plan: Plan, folder: RunFolder, terminal: Terminal, progress: Progress, stop: StopRequest) -> None:
+    """Runs the loop on the cluster, in a folder that is open. Raises Stopped if the job is stopped before its end."""
+    run = plan.config.run
+
+    async def attempt() -> int:
+        resumed = await asyncio.to_thread(folder.rewind, progress.emit)
+        step = resumed.step if resumed else 0
+        progress.resume(step, folder.logs.rows(METRICS))
+        stop.training = True
+        try:
+            with terminal.progress(step, run.steps):
+                return await Loop(plan, workers, folder, recorder).run(resumed, stop)
+        except Exception:
+            stop.training = False  # it may start again, and has nothing to save until then
+            raise
+        finally:
+            folder.checkpoints.forget_verified()  # after a restart, the last one may be days old
+
+    def handle(request: Request) -> None:
+        if request.get("stop"):
+            stop.ask()
+        else:
+            workers.scale(request["scale"])
+
+    async def serve_and_train() -> int | None:
+        serving = Requests(folder.path).serve(handle, partial(take_requests, folder.path), workers.monitor.note)
+        async with in_background(serving):
+            with suppress(Abandoned):
+                return await as_long_as(progress.is_worth_waiting, workers.run(attempt))
+        return None
+
+    with (
+        trackers(plan.config, plan.identity["started"], progress.emit) as tracks,
+        Recorder(plan.config, folder, terminal, tracks) as recorder,
+        _workers(plan, plan.roles, terminal, progress) as workers,
+        stop.listening(),
+    ):
+        reached = run_to_end(serve_and_train())
+    if stop.number is not None and reached != run.steps:
+        saved = max(folder.checkpoints.steps(), default=0)
+        progress.resume(saved, (row for row in folder.logs.rows(METRICS) if row["step"] <= saved))
+        where = f"Saved step {saved}" if reached else f"Stopped at the last checkpoint, that of step {saved}"
+        raise Stopped(stop.number, f"{where if saved else 'Stopped, with no checkpoint'}. The same command resumes.")
 
 
 def _shown_prompts(plan: Plan) -> list[Prompt]:
@@ -146,18 +190,25 @@ def _show(plan: Plan, folder: RunFolder, terminal: Terminal) -> None:
 
 
 @contextmanager
-def _workers(plan: Plan, roles: Sequence[str], emit: Events, checkpoint: Path | None = None) -> Iterator[Workers]:
+def _workers(
+    plan: Plan, roles: Sequence[str], terminal: Terminal, progress: Progress, checkpoint: Path | None = None
+) -> Iterator[Workers]:
     config = plan.config
     embedded = is_embedded(config.cluster.address)  # before connecting, which changes the answer
-    with connect(config.cluster.address, store_bytes(config, plan.published, gpus=False)) as connection:
+    needed_bytes = store_bytes(config, plan.published, gpus=False)
+    with connect(config.cluster.address, needed_bytes, config.run.shown_name) as connection:
+        if LEARNER.name in roles:
+            progress.status = replace(progress.status, job=link_run(Path(config.run.dir)))
         if connection.grows and config.cluster.wait_for_nodes:
-            grow_cluster(config, roles, emit)
+            with progress.waiting_for("the autoscaler") as wait:
+                grow_cluster(config, roles, wait)
         placements = _fit(plan, roles, cluster_nodes())
         if connection.dashboard:
-            emit.terminal.say(f"Ray dashboard: http://{connection.dashboard} (`ray get-auth-token` prints its token)")
+            terminal.say(f"Ray dashboard: http://{connection.dashboard} (`ray get-auth-token` prints its token)")
         if not embedded:
-            emit("note", "Workers: " + "; ".join(f"{role} {placement}" for role, placement in placements.items()))
-        yield Workers(StartContext(config, checkpoint, plan.reward_context), placements, connection, emit)
+            described = "; ".join(f"{role} {placement}" for role, placement in placements.items())
+            progress.emit("note", f"Workers: {described}")
+        yield Workers(StartContext(config, checkpoint, plan.reward_context), placements, connection, progress)
 
 
 def _fit(plan: Plan, roles: Sequence[str], nodes: Sequence[Node]) -> dict[str, Placement]:

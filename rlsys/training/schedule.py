@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from rlsys.config.schema import Config
+from rlsys.runs.identity import Parent
 
 
 @dataclass(frozen=True)
@@ -14,17 +15,20 @@ class Schedule:
     offset: int = 0
     offline: bool = False
     supervised: bool = False  # the batches come from the data, so no version is needed
+    first: int = 0  # the oldest version that the run has
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        """Returns a job's schedule."""
-        return cls(config.sync.interval, config.sync.offset, config.sync.offline, config.algorithm.supervised)
+    def of(cls, config: Config, parent: Parent | None = None) -> Self:
+        """Returns the schedule of a job, which may go on from a `parent`."""
+        sync = config.sync
+        first = parent.first_version if parent else 0
+        return cls(sync.interval, sync.offset, sync.offline, config.algorithm.supervised, first)
 
     def version(self, batch: int) -> int:
         """Returns the version that generates `batch`."""
         if self.offline:
-            return 0
-        return max(0, (batch - self.offset) // self.interval * self.interval)
+            return self.first
+        return max(self.first, (batch - self.offset) // self.interval * self.interval)
 
     def startable(self, batch: int, total: int) -> range:
         """Returns the batches that may be in flight when `batch` is the next to be trained."""
@@ -34,7 +38,9 @@ class Schedule:
         """Returns the versions up to `batch` that generate it or any later batch."""
         if self.supervised:
             return []
-        return [0] if self.offline else list(range(self.version(batch), batch + 1, self.interval))
+        oldest = self.version(batch)
+        later = range((oldest // self.interval + 1) * self.interval, batch + 1, self.interval)
+        return [oldest] if self.offline else [oldest, *later]
 
     @property
     def most_versions(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rlsys.cluster.actors import RewardActor
 from rlsys.cluster.calls import result
-from rlsys.cluster.pool import Limit, Pool
+from rlsys.cluster.pool import Label, Limit, Pool
 from rlsys.cluster.remote import fetched_on_arrival, remote_call
 from rlsys.cluster.roles import REWARD, ROLES, ROLLOUT
 from rlsys.cluster.workers import Workers
@@ -50,12 +50,10 @@ class Scorer:
         async def score(part: Sequence[GroupRecord]) -> list[Scores]:
             # The worker fetches the trajectories, so the driver need not spend time on sending their texts.
             records = [GroupRecord(group.prompt, group.ref, (), group.seed, {}, group.pixels_ref) for group in part]
-            ids = ", ".join(repr(group.prompt.id) for group in part[:_MOST_GROUPS_A_CALL])
-            others = " and others" if len(part) > _MOST_GROUPS_A_CALL else ""
             return await pool.call(
                 remote_call(RewardActor.score, index, records, state, at_once),
-                what=f"the reward {reward.name} on prompt {ids}{others}",
-                limit=Limit(reward.timeout * len(part), f"rewards[{index}].timeout"),
+                Label(f"the reward {reward.name}", [group.prompt.id for group in part]),
+                Limit(reward.timeout * len(part), f"rewards[{index}].timeout"),
             )
 
         few = self._config.data.prompts_per_step // max(_CALLS, _CALLS_A_WORKER * pool.size)
@@ -84,7 +82,7 @@ class Scorer:
     async def _measures(self, group: GroupRecord) -> dict[str, float]:
         assert group.pixels_ref
         call = remote_call(RewardActor.measure, group.prompt, fetched_on_arrival(group.pixels_ref))
-        return await self._workers.pool(REWARD).call(call, what=f"the measures of prompt {group.prompt.id!r}")
+        return await self._workers.pool(REWARD).call(call, Label("the measures", [group.prompt.id]))
 
 
 async def with_pixels(scored: GroupRecord, unscored: GroupRecord) -> GroupRecord:

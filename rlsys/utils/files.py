@@ -85,7 +85,8 @@ def place_folder(staged: Path, path: Path, last: str = "") -> None:
     """
     files = sorted((file for file in staged.rglob("*") if file.is_file()), key=lambda file: file.name == last)
     for file in files:
-        follow_umask(file)
+        if file.stat().st_nlink == 1:  # a link shares its mode with a file elsewhere
+            follow_umask(file)
     for entry in [*staged.rglob("*"), staged]:
         sync(entry)
     if not path.exists():
@@ -124,6 +125,14 @@ def new_folder(path: Path) -> Iterator[Path]:
         raise InputError(f"{path} exists; name a new folder")
     with atomic_folder(path) as folder:
         yield folder
+
+
+def link_or_copy(source: Path, destination: Path) -> None:
+    """Makes `destination` a file with the content of `source`, which must never be changed in place."""
+    try:
+        destination.hardlink_to(source)
+    except OSError:  # another disk, another owner, or a file system without links
+        shutil.copyfile(source, destination)
 
 
 def remove_folder(path: Path) -> None:

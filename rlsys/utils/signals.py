@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -21,10 +22,22 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.number: int | None = None
-        self.training = False  # until then there is nothing to save, and a signal stops at once
+        self.training = False  # while it is not, there is nothing to save, and a signal stops at once
+        self._asked_at = 0.0
 
     def __call__(self) -> bool:
         return self.number is not None
+
+    @property
+    def seconds(self) -> float:
+        """The time since the run was first asked to stop."""
+        return time.monotonic() - self._asked_at
+
+    def ask(self, number: int = signal.SIGTERM) -> None:
+        """Asks the run to stop, as the signal `number` does."""
+        if self.number is None:
+            self._asked_at = time.monotonic()
+            self.number = number
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -41,7 +54,7 @@ class StopRequest:
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if self.training and self.number is None:
-            self.number = number
+            self.ask(number)
             os.write(2, b"\nSaving after this step. Press Ctrl-C to stop at once.\n")
-        elif number == signal.SIGINT or not self.training:
+        elif number == signal.SIGINT or self.number is None:
             raise Stopped(number, "Stopped at once. The same command resumes from the last checkpoint.")

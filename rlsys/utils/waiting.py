@@ -3,19 +3,24 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
-from contextlib import closing
+from contextlib import asynccontextmanager, closing
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_POLL_SECONDS = 0.25
 _thread_state = threading.local()
 
 
 class CallTimeout(Exception):
     """A user's function has run past its time limit."""
+
+
+class Abandoned(Exception):
+    """`as_long_as` has cancelled its work."""
 
 
 def awaited(result: Any) -> Any:
@@ -32,6 +37,30 @@ async def together(*calls: Awaitable[T]) -> list[T]:
         await cancel(*tasks)
 
 
+async def as_long_as(condition: Callable[[], bool], work: Awaitable[T]) -> T:
+    """Returns the result of `work`. Once `condition` no longer holds, it cancels that and raises Abandoned."""
+    task = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
+            if not condition():
+                raise Abandoned
+        return task.result()
+    finally:
+        await cancel(task)
+
+
+@asynccontextmanager
+async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs `work` beside the block, and cancels it at the block's end. If it has failed, its error is raised there."""
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        await cancel(task)
+    if not task.cancelled():
+        task.result()
+
+
 async def cancel(*tasks: asyncio.Future[Any]) -> None:
     """Cancels the tasks, and waits until they have ended."""
     for task in tasks:
@@ -39,8 +68,8 @@ async def cancel(*tasks: asyncio.Future[Any]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def call_within(seconds: float, function: Callable[[], T]) -> T:
-    """Returns what `function` returns, or raises what it raises. After `seconds` it is left: raises CallTimeout."""
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Calls `function` in a new thread, for which the process does not wait when it ends. Returns its outcome."""
     outcome = Future[T]()
 
     def call() -> None:
@@ -50,6 +79,12 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=call, daemon=True).start()
+    return outcome
+
+
+def call_within(seconds: float, function: Callable[[], T]) -> T:
+    """Returns what `function` returns, or raises what it raises. After `seconds` it is left: raises CallTimeout."""
+    outcome = in_thread(function)
     if not wait([outcome], seconds).done:
         raise CallTimeout(f"did not return within {seconds:g} s")
     return outcome.result()

@@ -10,6 +10,7 @@ from rlsys import InputError, RunError
 from rlsys.cluster.autoscaler import request_nodes
 from rlsys.cluster.connection import cluster_nodes, connect, grow_cluster
 from rlsys.cluster.placement import place
+from rlsys.reporting.progress import Wait
 from tests import nodes
 
 pytestmark = pytest.mark.ray
@@ -34,7 +35,7 @@ def joined(**options):
 
 
 def gpus_after_growth(config):
-    grow_cluster(config, ROLES, tell=print)
+    grow_cluster(config, ROLES, Wait(""))
     placements = place(config, ROLES, cluster_nodes())
     return ["colocated" if placement.colocated else placement.gpus for placement in placements.values()]
 
@@ -54,7 +55,7 @@ def test_a_job_gets_the_gpus_that_the_autoscaler_can_add(configure, version):
         with pytest.raises(InputError, match=r"asks for 3 GPUs .* has 2"):
             gpus_after_growth(configure("cluster={start_timeout: 120, rollout: {workers: 3, gpus: 1}}"))
         with pytest.raises(RunError, match=r"cluster\.start_timeout: .* had not added nodes for 8 GPU"):
-            request_nodes([{"GPU": 4}] * 2, timeout=0, tell=print)
+            request_nodes([{"GPU": 4}] * 2, timeout=0, wait=Wait(""))
         nodes.until(lambda: ray.available_resources().get("GPU") == 2, 30)  # nothing stays reserved
 
 

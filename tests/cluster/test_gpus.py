@@ -1,6 +1,7 @@
 """GPUs that torch cannot use, and GPUs that several workers share."""
 
 import asyncio
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from rlsys.cluster.connection import this_machine
 from rlsys.cluster.gpu_sharing import GpuLocks
 from rlsys.training import run as running
 from rlsys.training.plan import make_plan
+from rlsys.utils.signals import StopRequest
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040)"
 ON_CPUS = [f"cluster.{role}.gpus=0" for role in ("learner", "rollout", "reference")]
@@ -29,7 +31,7 @@ def old_driver(monkeypatch):
     monkeypatch.setattr(torch.cuda, "init", init)
 
 
-@pytest.mark.parametrize("command", [running.check, running.train])
+@pytest.mark.parametrize("command", [running.check, partial(running.train, stop=StopRequest())], ids=["check", "train"])
 def test_an_embedded_job_stops_before_it_writes_or_starts_anything(old_driver, configure, command):
     plan = make_plan(configure())
     with pytest.raises(rlsys.InputError, match=r"cluster\.\w+\.gpus: .*`rlsys doctor`.*`gpus: 0`") as refusal:

@@ -40,4 +40,4 @@ def test_an_upload_is_refused_at_the_job_servers_limit(cluster, tmp_path):
 
     (tmp_path / "rows").write_bytes(bytes(limit))  # only the archive's headers are too much
     with pytest.raises(InputError, match=r"^data: 100\.0 MiB is too much to ship.*--shared"):
-        service.submit(tmp_path, ["--version"])
+        service.submit(tmp_path, ["--version"], "version")

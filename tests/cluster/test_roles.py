@@ -11,6 +11,7 @@ from rlsys.config import schema
 PLANTED = """
 from pathlib import Path
 from rlsys.cluster.actors import LearnerActor, Published, ReferenceActor, RolloutActor
+from rlsys.cluster.pool import Label
 from rlsys.cluster.remote import fetched_on_arrival, remote_call
 from rlsys.cluster.roles import REFERENCE, ROLLOUT, Role
 from rlsys.cluster.workers import Workers
@@ -18,14 +19,14 @@ from rlsys.trajectory import GroupRecord, Request
 
 async def calls(workers: Workers, requests: list[Request], weights: Published, group: GroupRecord) -> None:
     generate = remote_call(RolloutActor.generate, requests, weights, evaluation=False)
-    await workers.pool(ROLLOUT).produce(generate, 2, what="")
+    await workers.pool(ROLLOUT).produce(generate, 2, Label(""))
     remote_call(RolloutActor.generate, weights, weights, False)  # wrong: an argument's type
     remote_call(RolloutActor.generate, requests, weights)  # wrong: an argument is missing
     remote_call(RolloutActor.generate, requests, weights, False, greedy=True)  # wrong: no such argument
-    await workers.pool(REFERENCE).produce(generate, 2, what="")  # wrong: another role's method
+    await workers.pool(REFERENCE).produce(generate, 2, Label(""))  # wrong: another role's method
 
     score = remote_call(ReferenceActor.score, fetched_on_arrival(group.ref))
-    _, scores = await workers.pool(REFERENCE).produce(score, 1, what="")
+    _, scores = await workers.pool(REFERENCE).produce(score, 1, Label(""))
     remote_call(ReferenceActor.score, fetched_on_arrival(scores[0]))  # wrong: a reference to something else
 
     results = await workers.ranks.on_all(remote_call(LearnerActor.save, Path("folder"), []))

@@ -174,7 +174,7 @@ def test_a_job_is_submitted_watched_scaled_and_stopped_and_leaks_no_secret(
     actors = cluster.actors()
     roles = {f"{role} 0": f"{role.title()}Actor" for role in ("learner", "rollout", "reference", "reward")}
     assert {name: row["class_name"] for name, row in actors.items()} == roles
-    assert actors["rollout 0"]["required_resources"]["spot"] == 1
+    assert any(name.startswith("spot_group") for name in actors["rollout 0"]["required_resources"])
     running = "/api/v0/tasks?filter_keys=state&filter_predicates=%3D&filter_values=RUNNING"
     job.until(lambda: "RewardActor.score" in cluster.get(running))
 
@@ -205,7 +205,9 @@ def test_a_job_is_submitted_watched_scaled_and_stopped_and_leaks_no_secret(
 
     def worked():
         tasks = json.loads(cluster.get("/api/v0/tasks?limit=5000"))["data"]["result"]["result"]
-        return added <= {task["actor_id"] for task in tasks if task["name"].endswith((".generate", ".score"))}
+        return added <= {
+            task["actor_id"] for task in tasks if task["func_or_class_name"].endswith((".generate", ".score"))
+        }
 
     job.until(worked)
     job.allow(30)
@@ -267,7 +269,7 @@ def test_a_job_that_loses_each_role_and_a_node_ends_as_an_undisturbed_one(cluste
     job.allow(2)
     job.submit("--detach")
     job.reach(2)
-    assert re.search(r"^step +30 ", calm.submit(), re.M)  # two jobs on one cluster
+    assert re.search(r"^step +30/30 ", calm.submit(), re.M)  # two jobs on one cluster
     job.until(lambda: len(cluster.actors()) == 5)
 
     blows = [(name, signal.SIGKILL) for name in ("rollout 0", "reference 0", "reward 0", "learner 1")]
@@ -343,7 +345,7 @@ def tasks_of_last_job(cluster):
     tasks = json.loads(cluster.get("/api/v0/tasks?detail=1&limit=10000"))["data"]["result"]["result"]
     last_job = max(job["job_id"] or "" for job in json.loads(cluster.get("/api/jobs/")))
     calls = [task for task in tasks if task["job_id"] == last_job and task["type"] == "ACTOR_TASK"]
-    return [task | {"name": task["func_or_class_name"]} for task in calls]  # Ray's name has the actor's repr
+    return [task | {"name": task["func_or_class_name"]} for task in calls]  # its name has the step too
 
 
 @pytest.mark.parametrize("role", ["learner", "reward_model"])
@@ -376,8 +378,8 @@ def test_nothing_else_runs_on_a_gpu_while_a_rollout_worker_starts_there(cluster,
         if starts.count(2) == 2:
             raise Finished
 
-    def note_ready(self, role, workers):
-        ready(self, role, workers)
+    def note_ready(self, role, workers, wanted):
+        ready(self, role, workers, wanted)
         if role == "rollout":
             starts.append(workers)
 

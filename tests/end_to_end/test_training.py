@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import time
 from collections import Counter
 from dataclasses import replace
 
@@ -18,10 +17,16 @@ from rlsys.cli import main
 from rlsys.cluster.connection import connect
 from rlsys.cluster.learners import Learners
 from rlsys.cluster.pool import Pool
+from rlsys.config.loading import to_yaml
 from rlsys.data.order import PromptOrder
+from rlsys.runs.folder import RunFolder
+from rlsys.runs.requests import Requests
+from rlsys.runs.status import RunStatus
 from rlsys.training.collection import Collector
+from rlsys.training.evaluation import Evaluator
 from tests import plain, tiny
 from tests.end_to_end import read_log
+from tests.nodes import until
 
 pytestmark = pytest.mark.ray
 
@@ -100,9 +105,9 @@ def test_a_random_reward_is_the_same_however_many_groups_go_in_a_call(configure,
     (tmp_path / "dice.py").write_text("import random\ndef f(prompts): return [random.random() for _ in prompts]")
     sizes, rewards, call = [], [], Pool.call
 
-    def counting(pool, score, **options):
+    def counting(pool, score, *options):
         sizes.append(len(score.args[1]))
-        return call(pool, score, **options)
+        return call(pool, score, *options)
 
     monkeypatch.setattr(Pool, "call", counting)
     monkeypatch.setattr("rlsys.training.scoring._CALLS", 1)
@@ -206,17 +211,66 @@ def test_a_run_folder_that_the_workers_do_not_see_is_refused(configure, tmp_path
         rlsys.train(configure("run.dir=/proc/self/cwd/run"))  # another folder for each process
 
 
-def test_a_busy_cluster_is_not_waited_for_for_ever(configure):
-    for _ in range(100):
-        if ray.available_resources().get("CPU") == (cpus := ray.cluster_resources()["CPU"]):
-            break
-        time.sleep(0.1)
-    else:
-        pytest.fail("earlier runs left actors behind")
-    taken = ray.util.placement_group([{"CPU": cpus}])
-    ray.get(taken.ready())
-    try:
-        with pytest.raises(rlsys.RunError, match=r"start_timeout: after 1 s \w+ 0 had no place.* has 0 CPU free"):
-            rlsys.train(configure("cluster.start_timeout=1"))
-    finally:
-        ray.util.remove_placement_group(taken)
+def test_a_fork_goes_on_as_its_parent_would_have_and_a_sweep_resumes_as_one(configure, tmp_path, capsys):
+    """Off policy and with a critic, so that older versions of the weights and a second optimiser group count."""
+    job = configure("algorithm.name=ppo", "sync={interval: 2, offset: 1}", "data.eval=${data.train}")
+    (tmp_path / "job.yaml").write_text(to_yaml(job))
+    parent = rlsys.train(rlsys.load_config(tmp_path / "job.yaml", ["run={steps: 6, checkpoint_every: 4}"]))
+    sweep = tmp_path / "sweep"
+    command = [
+        "train",
+        str(tmp_path / "job.yaml"),
+        f"run={{dir: {sweep}, from: {parent.run_dir}, from_step: 4, steps: 6}}",
+    ]
+    command += ["--sweep", "sync.interval=2,3"]
+    (sweep / "sync.interval=2").mkdir(parents=True)
+    (notes := sweep / "sync.interval=2/notes.txt").touch()
+    assert main(command) == 2  # the first run fails, and the second is trained all the same
+    assert "1 of 2 runs failed" in capsys.readouterr().err
+    notes.unlink()
+    assert main(command) == 0
+    printed = capsys.readouterr().out
+    assert (
+        printed.count("This run is finished") == 1
+        and "final eval/reward" in printed
+        and (sweep / "report.html").exists()
+    )
+
+    same, other = sweep / "sync.interval=2", sweep / "sync.interval=3"
+    assert (same / "model/model.safetensors").read_bytes() == (parent.model_dir / "model.safetensors").read_bytes()
+    assert read_log(same)[1:] == read_log(parent.run_dir)[5:]
+    assert [row["step"] for row in read_log(other)] == [4, 5, 6]
+    assert read_log(other)[0] == read_log(same)[0] != read_log(parent.run_dir)[0] | {"step": 4}
+    assert {sample["version"] for sample in read_log(other, "samples")} == {4}
+    assert read_log(other)[1]["reference/divergence"] > 1e-3  # from the parent's reference, not from the checkpoint
+
+
+@pytest.mark.parametrize(
+    ("part", "method", "stuck_call", "told", "saved"),
+    [
+        (Learners, "train", 4, "Stopped at the last checkpoint, that of step 2", 2),
+        (Evaluator, "evaluate", 2, "Saved step 3", 3),
+    ],
+)
+def test_a_stalled_job_stops_and_saves_what_its_learners_still_can(
+    configure, monkeypatch, part, method, stuck_call, told, saved
+):
+    work, calls = getattr(part, method), itertools.count(1)
+
+    async def stuck_once(*arguments):
+        if next(calls) == stuck_call:
+            await asyncio.to_thread(Requests(folder.path).ask, {"stop": True})
+            await asyncio.Event().wait()
+        return await work(*arguments)
+
+    monkeypatch.setattr(part, method, stuck_once)
+    monkeypatch.setattr("rlsys.reporting.progress.LEAST_SLOW_SECONDS", 0)
+    monkeypatch.setattr("rlsys.reporting.progress.SLOW_FACTOR", 1)
+    config = configure("run={checkpoint_every: 2, eval_every: 3}", "data.eval=${data.train}", "algorithm.name=rec")
+    folder = RunFolder(config.run.dir)
+    with pytest.raises(KeyboardInterrupt, match=told):
+        rlsys.train(config)
+    status = RunStatus.of(folder)
+    assert (status.state, status.step, folder.checkpoints.open().learner["version"]) == ("stopped", saved, saved)
+    # No job has left anything reserved.
+    until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 30)

@@ -15,6 +15,7 @@ from rlsys.learner.algorithm import learning_rate
 from rlsys.learner.storage import export_model
 from rlsys.model import head, onednn, weights
 from rlsys.rollout.worker import RolloutWorker
+from rlsys.training.plan import make_plan
 from tests import plain, tiny
 from tests.local import RL_PRESETS, LocalJob, compare_with_plain, random_rewards
 
@@ -179,6 +180,44 @@ def test_a_restored_learner_goes_on_bit_for_bit(configure, tmp_path, stage, prec
     expected = first.state()
     assert expected["value_head.weight", "weights"].any()
     assert all(torch.equal(tensor, expected[key]) for key, tensor in second.state().items())
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_checkpoint_of_another_algorithm_gains_or_loses_its_critic(configure, tmp_path, stage):
+    """The new critic's moments are corrected for their own number of updates, also after a further checkpoint."""
+    grpo, ppo = (configure(f"algorithm.name={name}", f"cluster.learner.zero_stage={stage}") for name in ("grpo", "ppo"))
+    job = LocalJob(grpo)
+    oracle = plain.Trainer(grpo)
+    for number, config in enumerate([grpo, grpo, ppo, ppo, grpo]):
+        if number > 1:
+            (folder := tmp_path / str(number)).mkdir()
+            counters, _ = job.learner.save(folder, ())
+            job = LocalJob(config)
+            job.version = number
+            job.learner.restore(folder, counters)
+            oracle = plain_fork(oracle, config)
+        job.sync()
+        groups = job.rollout.generate(tiny.requests(3, number))
+        job.train(groups, rewards := random_rewards(groups, number))
+        oracle.train(groups, rewards)
+        plain.assert_same_state(job.state(), oracle.state())
+
+
+def plain_fork(parent, config):
+    """Torch's AdamW counts the updates of each parameter by itself."""
+    child = plain.Trainer(config)
+    child.version = parent.version
+    for name in child.parameters.keys() & parent.parameters.keys():
+        child.parameters[name].data.copy_(parent.parameters[name])
+        child.adam.state[child.parameters[name]] = parent.adam.state[parent.parameters[name]]
+    return child
+
+
+@pytest.mark.parametrize("reference", ["{payload: logits}", "{payload: hidden}", "{divergence: k3}"])
+def test_a_reference_of_another_architecture_and_width_gives_the_plain_update(configure, model, reference):
+    other = model("gemma2", hidden_size=48)
+    config = configure(f"algorithm.reference={{beta: 0.5, model: {other}}}", f"algorithm.reference={reference}")
+    assert compare_with_plain(make_plan(config).config)[0]["reference/divergence"] > 0.01
 
 
 @pytest.mark.parametrize(

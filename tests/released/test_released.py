@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 import rlsys
 from rlsys.cli import main
 from rlsys.cluster.connection import connect
+from rlsys.runs.status import RunStatus
+from rlsys.training.plan import make_plan
 from rlsys.utils import formats
 from tests.end_to_end import read_log
 from tests.released import store, surface
@@ -33,9 +35,22 @@ def test_nothing_public_has_gone_and_nothing_is_public_by_accident():
 def test_every_version_of_every_format_is_stored_here():
     versions = {name.removesuffix("_FORMAT"): n for name, n in vars(formats).items() if name.endswith("_FORMAT")}
     del versions["CACHE"]  # which is made again
+    for version in range(1, versions.pop("STATUS") + 1):
+        status = RunStatus.parse(Path(__file__).with_name(f"status-{version}.json").read_bytes(), Path())
+        assert (status.state, status.step, status.workers["learner"]) == ("stalled", 3, [1, 1])
     for name, newest in versions.items():
         files = [file for folder in STORED for file in folder.rglob(f"{FILES[name]}.json")]
         assert {json.loads(file.read_text())["format_version"] for file in files} == set(range(1, newest + 1))
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda folder: folder.name)
+def test_a_stored_run_has_a_status_and_may_be_forked(stored, tmp_path, capsys):
+    store.move(folder := shutil.copytree(stored, tmp_path / "stored"), store.HOME, folder)
+    assert main(["status", str(folder)]) == 0
+    assert [line.split()[1:3] for line in capsys.readouterr().out.splitlines()[1:]] == [["finished", "2/2"]] * 5
+    for kind in store.KINDS:
+        child = [f"run={{dir: {tmp_path}/child, from: {folder / kind}, steps: 4}}", "optimizer.lr=0.5"]
+        assert make_plan(rlsys.load_config(folder / kind / "config.yaml", child)).parent.step == 2
 
 
 @pytest.mark.ray

@@ -1,7 +1,6 @@
 """The report in a real browser, and the warnings."""
 
 import json
-import os
 import re
 import shutil
 from dataclasses import replace
@@ -10,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from playwright.sync_api import sync_playwright
 
 from rlsys.cli import main
 from rlsys.reporting.recorder import Recorder
@@ -18,6 +16,7 @@ from rlsys.reporting.terminal import Terminal
 from rlsys.runs.folder import RunFolder
 from rlsys.training.plan import make_plan
 from rlsys.trajectory import Batch, Completion, GroupRecord
+from tests.browser import browser_page
 from tests.nodes import until
 
 HOSTILE = "</pre><script>document.title='x'</script><img src=x> [red]{{ 7 * 7 }}\x1b[2J\u202e"
@@ -53,13 +52,7 @@ def test_the_page_in_a_browser(configure, configure_world, tmp_path):
     RunFolder(text).logs.append("events.jsonl", [{"event": "changed"} | event for event in changed] + notes)
     file = tmp_path / "both.html"
     assert main(["report", str(text), str(video), "-o", str(file)]) == 0
-    with sync_playwright() as driver:
-        program = os.environ.get("CHROMIUM") or shutil.which("chromium")
-        assert program, "this test needs chromium on the PATH, or its path in CHROMIUM"
-        # So that the browser itself asks no host for anything.
-        page = driver.chromium.launch(
-            executable_path=program, args=["--host-resolver-rules=MAP * ^NOTFOUND"]
-        ).new_page()
+    with browser_page() as page:
         fetched = []
         page.on("request", lambda request: fetched.append(request.url))
         page.goto(file.as_uri())
@@ -90,7 +83,11 @@ def test_the_page_in_a_browser(configure, configure_world, tmp_path):
         assert page.locator("article:visible").count() == 6
         page.set_viewport_size({"width": 380, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
-    assert main(["report", str(tmp_path)]) == main(["report", str(text), "-o", str(text / "metrics.jsonl")]) == 2
+    assert (
+        main(["report", str(text / "checkpoints")])
+        == main(["report", str(text), "-o", str(text / "metrics.jsonl")])
+        == 2
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import pytest
 from rlsys import InputError
 from rlsys.cluster import monitor
 from rlsys.reporting.metrics import batch_metrics, control_metrics, eval_metrics
+from rlsys.reporting.progress import Progress
 from rlsys.reporting.recorder import Recorder
 from rlsys.reporting.rows import eval_sample_rows, sample_rows
 from rlsys.reporting.terminal import Terminal
@@ -83,7 +84,7 @@ def test_a_judge_that_fails_beside_another_reward_is_counted(configure, capsys):
 def test_the_gauges_and_the_dashboard_have_the_unscored_count(configure, monkeypatch):
     monkeypatch.setattr(monitor.ray, "get_runtime_context", lambda: SimpleNamespace(get_job_id=lambda: "job"))
     monkeypatch.setattr(monitor, "Gauge", lambda *_: None)
-    watching = monitor.Monitor(configure(), print)
+    watching = monitor.Monitor(configure(), Progress(configure().run, print))
     watching.step({"step": 0, "eval/reward": 1.0, "eval/unscored": 9})
     assert watching._values == {("step", ()): 0, ("eval_reward", ()): 1, ("eval_unscored", ()): 9}
     watching.step({"step": 1, "eval/reward": None, "eval/unscored": 10})

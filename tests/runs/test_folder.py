@@ -72,7 +72,8 @@ def test_a_failed_save_loses_nothing(folder):
         ("sync.offset=1", "sync.offset was 0"),
         ("rewards.0.weight=2", r"rewards\[0\].weight was"),
         ("rewards=[{fn: 'TASKS:echo'}, {fn: exact_match}]", "rewards was 1 and is now 2"),
-        ("data.eval=${data.train}", "data.eval has other content"),
+        ("rollout.max_new_tokens=9", "With run.from=.*run, a new run goes on from"),
+        ("algorithm.reference.model=${model.path}", "algorithm.reference.model has other content"),
         ("run.steps=3", "run.steps: .* already at step 4"),
     ],
 )

@@ -259,3 +259,28 @@ def test_the_best_evaluation_is_the_highest_reward_or_the_lowest_loss(configure)
     assert not beats(1, "run.keep_best=null")
     with pytest.raises(InputError, match=r"run\.keep_best: the evaluation has no eval/accuracy; it has eval/reward"):
         beats(1, "run.keep_best=eval/accuracy")
+
+
+def test_the_held_out_set_may_be_replaced_added_or_removed(configure, tmp_path):
+    rows = [row | {"prompt": "gh" + row["prompt"]} for row in tiny.task_rows(8)]
+    sets = {"first": rows[:4], "second": rows[4:], "trained": [*rows[:2], tiny.task_rows()[0]]}
+    files = {name: f"data.eval={tiny.write_rows(tmp_path / f'{name}.jsonl', part)}" for name, part in sets.items()}
+    folder = begun(configure(files["first"]))
+    folder.mark_best("eval/reward", 2, 1.0)
+    assert not events(configure(files["first"])) and folder.best_evaluation()
+    another = "data.eval is another set, so later scores are not comparable with earlier ones"
+    assert events(configure(files["second"])) == [another]
+    assert folder.best_evaluation() is None  # or no score on the new set might ever count
+    logged = [{"step": step, "eval/reward": 0} for step in (0, 2, 3)]
+    assert folder.evaluations(logged) == logged[2:]
+    assert events(configure()) == [another]
+    assert events(configure(files["trained"])) == ["data.train has changed (12 rows were used, and now 11)", another]
+    with pytest.raises(InputError, match=r"data\.train has other content"):
+        events(configure(files["first"], f"data.train={tiny.write_rows(tmp_path / 'more.jsonl', tiny.task_rows(13))}"))
+
+
+def test_a_world_models_held_out_episodes_may_be_removed(configure_world):
+    begun(configure_world())
+    assert [event.partition(",")[0] for event in events(configure_world("data.eval=null"))] == [
+        "data.eval is another set"
+    ]

@@ -83,6 +83,13 @@ class Interleaved(Kind):
     def images_in_row(self, row: Row) -> list[Any]:
         return [row.values.get("completion_images")] if self.config.algorithm.supervised else []
 
+    def check_reference(self, reference: Kind) -> None:
+        from rlsys.kinds.pixels.codec import check_same_codec
+
+        super().check_reference(reference)
+        INTERLEAVED.complete(self.config.interleaved, reference.config.model.folder(), {})
+        check_same_codec(self.config.model.folder(), reference.config.model.folder())
+
     def make_policy(self, model: Any, folder: Path) -> Policy:
         from rlsys.kinds.interleaved.policy import InterleavedPolicy
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rlsys.errors import InputError
 from rlsys.kinds.pixels.autoencoder import FILES, Autoencoder
+from rlsys.utils.files import files_fingerprint
 from rlsys.utils.functions import is_function_spec, load_function
 from rlsys.utils.tensors import local_device
 
@@ -33,6 +34,13 @@ def bundle_codec(settings: CodecSettings, source: Path, destination: Path) -> No
         (destination / _BUNDLED).mkdir()
         for name in FILES:
             shutil.copyfile(folder / name, destination / _BUNDLED / name)
+
+
+def check_same_codec(model: Path, other: Path) -> None:
+    """Raises ValueError if both model folders hold a built-in codec, and not the same one."""
+    files = [[folder / _BUNDLED / name for name in FILES] for folder in (model, other) if (folder / _BUNDLED).is_dir()]
+    if len(set(map(files_fingerprint, files))) > 1:
+        raise ValueError("it holds another codec than the policy")
 
 
 class CheckedCodec:

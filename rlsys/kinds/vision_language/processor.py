@@ -8,7 +8,7 @@ from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import transformers
@@ -51,6 +51,12 @@ class Processor(Tokenizer):
         # The model's own forward pass would look for an image behind each of these.
         marks = (self.placeholder, getattr(config, "video_token_id", None))
         self.banned_ids = [mark for mark in marks if mark is not None and mark < self.classes]
+
+    def check_alike(self, other: Self, longest: int) -> None:
+        super().check_alike(other, longest)
+        ours, theirs = (each._processor.image_processor.to_dict() | each.settings for each in (self, other))
+        if differing := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
+            raise ValueError(f"its image processor differs from the policy's in {', '.join(differing)}")
 
     def prompt_text(self, content: str | Messages, template_args: Mapping[str, Any]) -> str:
         if not isinstance(content, str):

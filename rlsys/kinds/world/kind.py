@@ -93,6 +93,12 @@ class World(Kind):
         no_logprobs = np.zeros(codes.shape, np.float32)
         return memory.videos(prompt.scene, codes, no_logprobs, Layout.of(self.config.world).recent)[0]
 
+    def check_reference(self, reference: Kind) -> None:
+        from rlsys.kinds.pixels.codec import check_same_codec
+
+        WORLD.complete(self.config.world, reference.config.model.folder(), {})
+        check_same_codec(self.config.model.folder(), reference.config.model.folder())
+
     def make_policy(self, model: Any, folder: Path) -> Policy:
         from rlsys.kinds.world.policy import WorldPolicy
 

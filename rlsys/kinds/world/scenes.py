@@ -27,7 +27,7 @@ from rlsys.kinds.world.encoding import Cut, EncodedClip, EncodedEpisode, Encoder
 from rlsys.kinds.world.episodes import TRAIN, Case, read_manifest, refuse_overlap
 from rlsys.kinds.world.instructions import KEY, encode_instructions
 from rlsys.model.model_config import context_length, read_config
-from rlsys.runs.folder import RunFolder
+from rlsys.runs.forks import continued_run
 from rlsys.trajectory import Clip, Instruction, Prompt, Scene
 from rlsys.utils.model_files import locate_model, model_fingerprints
 
@@ -58,7 +58,7 @@ def load_scenes(config: Config, folder: Path) -> Dataset:
         **_encoder_fingerprints(world),
     }
 
-    stored_run = RunFolder(config.run.dir).identity_to_match(config)
+    stored_run = continued_run(config).identity_to_match(config)
     train_actions = _actions(train)
     ranges, origin = _action_ranges(world, stored_run, train_actions)
     world = replace(world, action_ranges=ranges)
