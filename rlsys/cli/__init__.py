@@ -172,7 +172,7 @@ def _add_job_commands(add: Callable[..., argparse.ArgumentParser], submit: argpa
     scale = add("scale", _scale, "change the numbers of workers of a running job")
     stop = add("stop", _stop, "have a running job save and stop")
     fetch = add("fetch", _fetch, "copy a run's report and metrics, and if asked its model, to this machine")
-    meaning = "a job's id, or the folder of a run or a sweep"
+    meaning = "a job's id or name, or the folder of a run or a sweep"
     status.add_argument("job", metavar="JOB", nargs="?", help=f"{meaning} (default: all)")
     for command in (scale, stop, fetch):
         command.add_argument("job", metavar="JOB", help=meaning)

@@ -10,7 +10,7 @@ from rlsys.config.sweeps import is_run_of_a_sweep
 from rlsys.errors import InputError
 from rlsys.reporting.page import write_report
 from rlsys.reporting.terminal import Terminal, duration, number
-from rlsys.runs.fetching import fetch_run, step_of
+from rlsys.runs.fetching import MODELS, fetch_run, step_of
 from rlsys.runs.folder import REPORT, RunFolder
 from rlsys.runs.status import RunStatus
 from rlsys.runs.view import RunView
@@ -34,9 +34,11 @@ def scale(name: str, counts: Mapping[str, int], address: str | None) -> None:
     run, *others = _running(name, address)
     if others:
         raise InputError(f"{name} has {len(others) + 1} running jobs; name one, as {run.job or run.path}")
+    if run.status().state == "starting":
+        Terminal().say("The job is still starting, and answers once it has joined its cluster.")
     run.ask({"scale": dict(counts)})
-    wanted = " and ".join(f"{count} {role} workers" for role, count in counts.items())
-    Terminal().say(f"The job goes to {wanted}. New ones join as soon as they are ready.")
+    wanted = ", ".join(f"{role} {count}" for role, count in counts.items())
+    Terminal().say(f"Workers: {wanted}. New ones join when they are ready, and those that go finish their work first.")
 
 
 def stop(name: str, address: str | None) -> None:
@@ -67,7 +69,7 @@ def fetch(name: str, destination: Path, models: Sequence[str], address: str | No
         copies = [fetch_run(runs[0], destination, models)]
     write_report(copies, destination / REPORT)
     for copy in copies:
-        for model in models:
+        for model in (model for model in MODELS if (copy.path / model).exists()):
             terminal.say(f"The model of step {step_of(model, copy.record() or {})} is in {copy.path / model}")
     terminal.say(f"The metrics are in {destination}, and the report in {destination / REPORT}")
 
@@ -94,9 +96,7 @@ def _show(runs: Sequence[RunView]) -> None:
     statuses = sorted(((run.status(), run) for run in runs), key=lambda pair: not pair[0].has_ended)
     header = ["run", "state", "step", "reward", "eval reward", "time left", "workers", "job", "folder"]
     terminal = Terminal()
-    terminal.table(
-        [header, *([*_cells(status), run.job or status.job or "-", str(run.path)] for status, run in statuses)]
-    )
+    terminal.table([header, *([*_cells(status), run.job or "-", str(run.path)] for status, run in statuses)])
     for status, _ in statuses:
         if status.detail:
             terminal.say(f"{status.name}: {status.detail}")

@@ -1,6 +1,7 @@
 """`--sweep KEY=A,B`: a config for each combination of some settings' values."""
 
 import hashlib
+import json
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -8,12 +9,15 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
+from rlsys.config.options import value_at
 from rlsys.config.schema import Config
-from rlsys.config.secrets import texts_to_hide
+from rlsys.config.secrets import public_config, texts_to_hide
 from rlsys.errors import InputError
 
 MOST_RUNS = 64
-_LONGEST_VALUE = 24  # characters of one in a folder's name
+# Characters in a folder's name.
+_LONGEST_KEY = 80
+_LONGEST_VALUE = 24
 
 
 @dataclass(frozen=True)
@@ -39,18 +43,31 @@ def load_sweep(load: Callable[[Sequence[str]], Config], axes: Sequence[str]) -> 
         hidden = texts_to_hide(config)
         if secret := [key for key, value in choice.items() if any(text in value for text in hidden)]:
             raise InputError(f"--sweep: a value of {secret[0]} is a secret, and would be part of a folder's name")
-        name = ",".join(f"{_short(key, 80)}={_short(value, _LONGEST_VALUE)}" for key, value in choice.items())
+        name = _folder_name(choice, config)
         folder = Path(config.run.dir)
         run = replace(config.run, dir=str(folder / name), name=f"{config.run.shown_name}/{name}")
         configs.append(replace(config, run=run))
     if len({Path(config.run.dir).parent for config in configs}) > 1:
         raise InputError("run.dir: is the folder of the whole sweep, so it cannot depend on a swept key")
+    if len({config.run.dir.lower() for config in configs}) < len(configs):
+        raise InputError("--sweep: a value is given twice")
     return Sweep(folder, configs)
 
 
 def is_run_of_a_sweep(run_dir: Path) -> bool:
     """Returns whether a run's folder is named as `load_sweep` names them."""
     return "=" in run_dir.name
+
+
+def _folder_name(choice: dict[str, str], config: Config) -> str:
+    """Returns a name that depends neither on the order of the keys nor on how a number was spelled."""
+    settings = public_config(config)
+    parts = []
+    for key in sorted(choice, key=lambda key: (key == "run.seed", key)):
+        value = value_at(settings, key)
+        text = json.dumps(value) if isinstance(value, int | float) else choice[key]
+        parts.append(f"{_short(key, _LONGEST_KEY)}={_short(text, _LONGEST_VALUE)}")
+    return ",".join(parts)
 
 
 def _values_by_key(axes: Sequence[str]) -> dict[str, list[str]]:
@@ -64,8 +81,8 @@ def _values_by_key(axes: Sequence[str]) -> dict[str, list[str]]:
                 f"--sweep: {key} " + ("is swept twice" if key in values else "is set for each run by rlsys")
             )
         values[key] = _split(text)
-        if "" in values[key] or len({value.lower() for value in values[key]}) < len(values[key]):
-            raise InputError(f"--sweep: a value of {key} is empty, or is given twice")
+        if "" in values[key]:
+            raise InputError(f"--sweep: a value of {key} is empty")
     return values
 
 

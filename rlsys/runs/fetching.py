@@ -12,18 +12,25 @@ from rlsys.utils.files import place_folder, staged_folder
 from rlsys.utils.folders import is_litter
 
 _FILES = (RECORD, CONFIG, METRICS, EVENTS, EXAMPLES)  # all that the report is made of
+MODELS = ("model", "best")
 _FETCHED = ".fetched"  # marks a copy, which a later fetch may overwrite
 
 
 def fetch_run(run: RunView, destination: Path, models: Sequence[str]) -> RunFolder:
     """Copies a run's files, and the `models` among `model` and `best`. Returns the copy, which is whole or as it was.
 
-    `destination` must be new, empty, or an earlier copy of the same run. Raises InputError.
+    `destination` must be new, empty, or an earlier copy of the same run, whose models are then kept up to date too.
+    Raises InputError.
     """
     record = run.record()
     if record is None:
         raise InputError(f"there is nothing to fetch of {run.path}: its job is {run.status().state}")
     _require_free(RunFolder(destination), record["identity"]["started"])
+    copied = RunFolder(destination).record() or {}
+    outdated = [
+        model for model in MODELS if (destination / model).exists() and step_of(model, copied) != step_of(model, record)
+    ]
+    models = sorted({*models, *outdated})  # or the copy's record would be of other weights than it has
     files = [file for file in _FILES if run.files(file)]
     for model in models:
         paths = map(PurePosixPath, run.files(f"{model}/**/*"))

@@ -210,7 +210,8 @@ class RunFolder:
     def require_empty(self) -> None:
         """Raises InputError if the folder, in which no run has started, holds files of the user's."""
         if any(path.name not in (_PICTURES, INPUTS) and not is_litter(path.name) for path in self.path.glob("*")):
-            raise InputError(f"run.dir: {self.path} is not empty and is not a run; choose another folder")
+            hint = ". If its runs are of a sweep, give --sweep to resume them" if self.at_or_in(self.path) else ""
+            raise InputError(f"run.dir: {self.path} is not empty and is not a run; choose another folder{hint}")
 
     def require_ahead(self, steps: int, reached: int) -> None:
         """Raises InputError if the run has `reached` a step beyond the `steps` that a job asks for."""

@@ -199,7 +199,9 @@ def _compare_set(stored: Identity, current: Identity, key: str, *, same_use: boo
         return _SetChange(count, is_another=True)
     is_edited = changed or before["files"] != now["files"]
     other_tokens = _differing(before["tokens"], now["tokens"]) - changed
-    return _SetChange(count if is_edited else use, has_other_tokens=bool(other_tokens))
+    return _SetChange(
+        count if is_edited else use and f"as held-out rows are left out, {use}", has_other_tokens=bool(other_tokens)
+    )
 
 
 def _differing(first: str, second: str) -> set[int]:

@@ -22,6 +22,12 @@ def test_each_combination_has_a_folder_a_name_and_its_presets_settings(sweep, tm
     assert settings == [(0.04, 0), (0, 0), (0.04, 1), (0, 1)]
 
 
+def test_the_same_sweep_in_other_words_finds_its_runs(sweep):
+    first = sweep("optimizer.lr=0.01,1", "run.seed=0,1", "data.shuffle=true")
+    again = sweep("run.seed=1,0", "data.shuffle=True", "optimizer.lr=1.0,1e-2")
+    assert {config.run.dir for config in first.configs} == {config.run.dir for config in again.configs}
+
+
 def test_a_value_may_hold_commas_and_slashes_and_its_folder_stays_within_the_sweeps(sweep, tmp_path):
     found = sweep("rollout.stop=[a,b],['c,]'],[]", "data.train=../x/rows.jsonl,../y/rows.jsonl")
     assert [config.rollout.stop for config in found.configs[:3]] == [["a", "b"], ["c,]"], []]
@@ -33,7 +39,7 @@ def test_a_value_may_hold_commas_and_slashes_and_its_folder_stays_within_the_swe
     ("axes", "cause"),
     [
         (["grpo,rec"], "write a key and its values"),
-        (["run.seed=0,0"], "given twice"),
+        (["optimizer.lr=0.01,1e-2"], "given twice"),
         (["run.seed=0,"], "is empty"),
         (["run.seed=0", "run.seed=1"], "swept twice"),
         (["run.dir=a,b"], "set for each run"),

@@ -149,7 +149,7 @@ def test_jobs_queue_stall_stop_scale_fork_and_are_compared(cluster, model, tmp_p
     status_until("b (running|stalled) 3/5 .* c queued")
     assert "asks for 3.6 CPUs" in rlsys("scale", second, "--rollout", 3, status=2)
     rlsys("scale", second, "--reward", 2)
-    status_until("reward 2 ", second)
+    status_until("reward 2 ", "b")
     assert actors() == {f"b: {worker}" for worker in ("learner 0", "rollout 0", "reward 0", "reward 1")}
     assert "has no model/ yet" in rlsys("fetch", second, "b", "--model", status=2)
     gate.unlink()

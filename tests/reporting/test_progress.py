@@ -121,3 +121,9 @@ def test_fetch_overwrites_only_its_own_copy(configure, tmp_path, capsys):
         assert main(["fetch", str(run.path), str(tmp_path / "copy")]) == 0
         assert json.loads((tmp_path / "copy/metrics.jsonl").read_text().splitlines()[-1])["step"] == step
         assert f"step {step}" in (tmp_path / "copy/report.html").read_text()
+    run.best.mkdir()
+    for step, options in ((2, ["--best"]), (3, [])):  # a model that the copy has is kept as its record says
+        (run.best / "model.safetensors").write_text(str(step))
+        run.mark_best("eval/reward", step, 1.0)
+        assert main(["fetch", str(run.path), str(tmp_path / "copy"), *options]) == 0
+        assert (tmp_path / "copy/best/model.safetensors").read_text() == str(step)

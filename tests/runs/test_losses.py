@@ -274,7 +274,10 @@ def test_the_held_out_set_may_be_replaced_added_or_removed(configure, tmp_path):
     logged = [{"step": step, "eval/reward": 0} for step in (0, 2, 3)]
     assert folder.evaluations(logged) == logged[2:]
     assert events(configure()) == [another]
-    assert events(configure(files["trained"])) == ["data.train has changed (12 rows were used, and now 11)", another]
+    assert events(configure(files["trained"])) == [
+        "data.train has changed (as held-out rows are left out, 12 rows were used, and now 11)",
+        another,
+    ]
     with pytest.raises(InputError, match=r"data\.train has other content"):
         events(configure(files["first"], f"data.train={tiny.write_rows(tmp_path / 'more.jsonl', tiny.task_rows(13))}"))
 

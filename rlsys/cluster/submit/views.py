@@ -32,6 +32,7 @@ class JobView(RunView):
     def __init__(self, service: JobService, job: JobDetails, run_dir: Path) -> None:
         self.path = run_dir
         self.job: str = id_of(job)
+        self.name = (job.metadata or {}).get("job_name", run_dir.name)
         self._service = service
         self.details = job
         self._link = link_name(run_dir)
@@ -44,8 +45,7 @@ class JobView(RunView):
     def status(self) -> RunStatus:
         job = self.details = self._service.job(self.job)  # first, since a job says how it ended before it does
         text = self.read(STATUS)
-        name = (job.metadata or {}).get("job_name", self.path.name)
-        status = RunStatus(name, str(self.path)) if text is None else RunStatus.parse(text, self.path)
+        status = RunStatus(self.name, str(self.path)) if text is None else RunStatus.parse(text, self.path)
         if job.job_id and status.job == job.job_id:
             if self.had_ended and not status.has_ended:
                 return status.with_state("killed", _last_line(job))
@@ -54,7 +54,9 @@ class JobView(RunView):
             return status
         # The file is another job's. This one has not joined the cluster, or ended before it did.
         detail = _last_line(job) if job.status in (JobStatus.PENDING, JobStatus.FAILED) else ""
-        return replace(status.with_state(_ENDS.get(job.status, "starting"), detail), name=name)
+        if self.had_ended and not detail and status.job:
+            detail = "the progress is that of its folder, which another job has trained"
+        return replace(status.with_state(_ENDS.get(job.status, "starting"), detail), name=self.name)
 
     def files(self, pattern: str) -> list[str]:
         found = self._service.node_files(self.details, f"{self._link}/{pattern}")
@@ -82,7 +84,7 @@ class JobView(RunView):
 
 
 def find_runs(name: str | None, address: str | None) -> list[RunView]:
-    """Returns the runs that a user means by `name`: a job's id, a run's folder, a folder of runs, or None for all.
+    """Returns the runs that a user means by `name`: a job's id or name, a folder of one or more, or None for all.
 
     It asks the cluster at `address`. Without one, a folder that this machine sees will do. Raises InputError.
     """
@@ -112,9 +114,14 @@ def find_runs(name: str | None, address: str | None) -> list[RunView]:
         # Only the cluster knows of a job that has not opened its folder yet, and only the folder of a run elsewhere.
         by_path = {view.path: view for view in here} | {view.path: view for view in found if not view.had_ended}
         return list(by_path.values())
+    found = found or [view for view in current_views(views).values() if view.name == name]
+    if len(found) > 1 and folder != found[0].path.parent:
+        raise InputError(
+            f"{name} means several runs; name one by its folder: {', '.join(str(view.path) for view in found)}"
+        )
     if not found:
         raise InputError(
-            f"{service.url} has no job with the id or the run folder {name}; `rlsys status` lists its runs"
+            f"{service.url} has no job with the id, name or run folder {name}; `rlsys status` lists its runs"
         )
     return list(found)
 
