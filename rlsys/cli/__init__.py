@@ -75,8 +75,11 @@ def _overrides(arguments: argparse.Namespace) -> list[str]:
 
 def _sweep(arguments: argparse.Namespace, load: Callable[[str, Sequence[str]], "Config"]) -> "Sweep":
     from rlsys.config.sweeps import load_sweep
+    from rlsys.runs.folder import RunFolder
 
-    return load_sweep(lambda chosen: load(arguments.config, [*_overrides(arguments), *chosen]), arguments.sweep)
+    sweep = load_sweep(lambda chosen: load(arguments.config, [*_overrides(arguments), *chosen]), arguments.sweep)
+    RunFolder(sweep.folder).require_no_run()
+    return sweep
 
 
 def _eval(arguments: argparse.Namespace) -> None:
@@ -117,8 +120,9 @@ def _stop(arguments: argparse.Namespace) -> None:
 
 def _fetch(arguments: argparse.Namespace) -> None:
     from rlsys.cli.jobs import fetch
+    from rlsys.runs.fetching import MODELS
 
-    models = [model for model in ("model", "best") if getattr(arguments, model)]
+    models = [model for model in MODELS if getattr(arguments, model)]
     fetch(arguments.job, Path(arguments.folder), models, arguments.address)
 
 

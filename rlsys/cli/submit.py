@@ -52,8 +52,6 @@ def submit(configs: Sequence[Config], sweep: Path | None, options: Options) -> i
     jobs: dict[str, str] = {}  # by the run's name
     with hiding_secrets(text for config in configs for text in texts_to_hide(config)):
         earlier = current_views(submitted_views(service, service.jobs()))
-        if sweep:
-            RunFolder(sweep).require_no_run()
         shipments: list[tuple[Config, Shipment]] = []
         for config in configs:
             last_job = earlier.get(Path(config.run.dir))

@@ -16,7 +16,6 @@ from rlsys.utils.signals import Stopped, StopRequest
 
 def check_sweep(sweep: Sweep) -> None:
     """Checks each run as `rlsys check` does."""
-    RunFolder(sweep.folder).require_no_run()
     for number, config in enumerate(sweep.configs, 1):
         Terminal().say(f"Run {number} of {len(sweep.configs)}: {config.run.name}")
         api.check(config)
@@ -24,7 +23,6 @@ def check_sweep(sweep: Sweep) -> None:
 
 def train_sweep(sweep: Sweep) -> None:
     """Trains or resumes each run. One that fails does not keep the others from running, and is raised at the end."""
-    RunFolder(sweep.folder).require_no_run()
     terminal = Terminal()
     stop = StopRequest()
     failures: dict[str, Exception] = {}

@@ -73,7 +73,8 @@ class Reservation:
     def place_of(self, seat: Seat, bundle: Bundle) -> ReservedPlace | None:
         """Returns a seat's place, and asks Ray for one if it has none. A worker that asks for nothing needs none."""
         if bundle and seat not in self._places:
-            self._places[seat] = self._new_place(seat, bundle, next(iter(_spread(seat[1], [bundle])), None))
+            node = None if real_demand([bundle]) else _node_in_turn(_nodes_with_cores(), seat[1])
+            self._places[seat] = self._new_place(seat, bundle, node)
         return self._places.get(seat)
 
     def vacate(self, seat: Seat) -> None:
@@ -100,6 +101,8 @@ class Reservation:
         """Returns a node for each bundle once there is room for all of them, or None if others are `wanted` by then."""
         if not bundles:
             return {}
+        total = total_demand(bundles.values())
+        asked = real_demand(bundles.values()) or total
         group = None
         hopeless_since = time.monotonic()
         try:
@@ -116,12 +119,9 @@ class Reservation:
                         group = group or _whole_group(bundles.values(), self._run)
                         if await _are_created([group], _POLL_SECONDS):
                             return _nodes_of(group, bundles)
-                    asked = real_demand(bundles.values()) or total_demand(bundles.values())
                     wait.what = _lacking(asked, others, ahead)
                     wait.for_resources = True
-                    if has_room(cluster_nodes(), bundles.values()) and (
-                        ahead or _is_in_use(total_demand(bundles.values()))
-                    ):
+                    if has_room(cluster_nodes(), bundles.values()) and (ahead or _is_in_use(total)):
                         hopeless_since = time.monotonic()
                     elif time.monotonic() - hopeless_since > self._timeout:
                         raise RunError(
@@ -151,15 +151,16 @@ def _nodes_of(group: PlacementGroup, bundles: Mapping[Seat, Bundle]) -> dict[Sea
     chosen = ray.util.placement_group_table(group)["bundles_to_node_id"]
     nodes: dict[Seat, str | None] = {seat: chosen[index] for index, seat in enumerate(bundles)}
     small = [seat for seat in bundles if not real_demand([bundles[seat]])]
-    return nodes | dict(zip(small, _spread(0, [bundles[seat] for seat in small]), strict=False))
+    with_cores = _nodes_with_cores()
+    return nodes | {seat: _node_in_turn(with_cores, number) for number, seat in enumerate(small)}
 
 
-def _spread(first: int, bundles: list[Bundle]) -> list[str]:
-    """Returns nodes with cores in turn, from number `first` on, if the `bundles` reserve next to nothing."""
-    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    if real_demand(bundles) or not nodes:
-        return []
-    return [nodes[(first + index) % len(nodes)] for index in range(len(bundles))]
+def _nodes_with_cores() -> list[str]:
+    return [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+
+
+def _node_in_turn(nodes: list[str], number: int) -> str | None:
+    return nodes[number % len(nodes)] if nodes else None
 
 
 async def _are_created(groups: list[PlacementGroup], seconds: float) -> bool:

@@ -236,6 +236,8 @@ def test_a_fork_goes_on_as_its_parent_would_have_and_a_sweep_resumes_as_one(conf
         and (sweep / "report.html").exists()
     )
 
+    assert main([*command, f"run.dir={parent.run_dir}"]) == 2 and "holds a run" in capsys.readouterr().err
+
     same, other = sweep / "sync.interval=2", sweep / "sync.interval=3"
     assert (same / "model/model.safetensors").read_bytes() == (parent.model_dir / "model.safetensors").read_bytes()
     assert read_log(same)[1:] == read_log(parent.run_dir)[5:]
