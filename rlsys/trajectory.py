@@ -211,6 +211,7 @@ class Group:
     pixels: Pixels | None = None  # for rewards alone
     version: int = 0  # of the weights that generated it
     exact_logprobs: bool = True  # from the learner's own code in float32, as against bf16 or vLLM
+    prefilled: int = 0  # the tokens that the engine computed as input for it, as against finding them in its cache
 
 
 # The reference model's outputs for a group. For each trajectory and kind, one row a step, segment by segment:
@@ -267,6 +268,7 @@ class GroupRecord:
     seed: int = 0  # of its sampling, and of rewards that draw random numbers
     diagnostics: Mapping[str, Any] = field(default_factory=dict)  # the proposer's
     pixels_ref: Ref[Pixels | None] | None = None  # scoring drops it, so that the store can free them
+    prefilled: int = 0  # as in `Group`
     scores: dict[str, list[float | None]] = field(default_factory=dict)  # by reward name, as the rewards gave them
     rewards: Sequence[float | None] = ()  # their weighted sum, in which a missing score is the group's mean
     trained: Sequence[float | None] = ()  # the same among the trajectories that are trained, and None for the others
@@ -289,4 +291,5 @@ class Batch:
     groups: list[GroupRecord]
     references: list[Ref[ReferenceScores]] | None  # one for each group
     replaced: int  # groups that tied and were thrown away
+    prefilled: int  # as in `Group`, for those too
     seconds: dict[str, float]  # by phase

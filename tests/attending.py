@@ -1,6 +1,4 @@
-"""The decoders' attention in bf16 beside float64, on this process's device."""
-
-from functools import partial
+"""The decoder's attention in bf16 beside float64, on this process's device."""
 
 import numpy as np
 import torch
@@ -9,30 +7,27 @@ from transformers import AttentionInterface
 from rlsys.model.loading import load_model
 from rlsys.model.policy import Policy
 from rlsys.model.tree.attention import IMPLEMENTATION
-from rlsys.rollout.engines.torch.pooled_decoder import PooledDecoder
-from rlsys.rollout.engines.torch.shared_decoder import SharedDecoder
+from rlsys.rollout.engines.torch.cached_decoder import CachedDecoder
+from rlsys.rollout.engines.torch.decoder import Arrival
 from rlsys.utils.tensors import local_device
 from tests import tiny
 
-DECODERS = {
-    "shared": partial(SharedDecoder, budget=4096),
-    "pooled": partial(PooledDecoder, budget=4096, instructions=[None]),
-}
 ROWS = 3
 # Rounding the weights and the output to bf16 costs 2**-8 of the largest value each.
 TOLERANCE = 2**-7
 
 
 @torch.inference_mode()
-def decoding_error(folder, make_decoder, softcap, monkeypatch):
+def decoding_error(folder, softcap, monkeypatch):
     """Returns the largest error of attention's output over 12 tokens, as a share of the largest value.
 
-    `make_decoder` takes a policy, prompts and a width. The model has one layer, whose scores pass 100.
+    The model has one layer, whose scores pass 100.
     """
     changes = {"attn_logit_softcapping": softcap, "sliding_window": 512, "layer_types": ["full_attention"]}
     model = load_model(tiny.write_model(folder, "gemma2", spread=1.0, num_hidden_layers=1, **changes), torch.bfloat16)
     model.set_attn_implementation(IMPLEMENTATION)
     policy = Policy(model.to(local_device()))
+    decoder = CachedDecoder(policy, 4096, 1e9)
     attend = AttentionInterface._global_mapping[IMPLEMENTATION]
     calls = []
 
@@ -43,10 +38,9 @@ def decoding_error(folder, make_decoder, softcap, monkeypatch):
 
     monkeypatch.setitem(AttentionInterface._global_mapping, IMPLEMENTATION, recording)
     rng = np.random.default_rng(0)
-    decoder = make_decoder(policy, [rng.integers(3, len(tiny.TOKENS), 40)], ROWS)
-    decoder.start()
+    decoder.join([Arrival([rng.integers(3, len(tiny.TOKENS), 40)] * ROWS)])
     for _ in range(12):
-        decoder.advance(np.arange(ROWS), rng.integers(3, len(tiny.TOKENS), ROWS))
+        decoder.advance(rng.integers(3, len(tiny.TOKENS), ROWS))
 
     (_, *prompt, _), *steps = calls
     keys, values = (part.repeat_interleave(2, 0)[:, None].expand(-1, ROWS, -1, -1) for part in prompt)

@@ -7,7 +7,7 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from rlsys.rewards.worker import RewardWorker
-from rlsys.rollout.proposers.sampling import Sampler
+from rlsys.rollout.engines.torch.generation import Generation
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.training.plan import make_plan
 
@@ -179,6 +179,9 @@ def watch_encoded_lengths(monkeypatch):
     return lengths
 
 
+_STEP = Generation.step
+
+
 class Played:
     """One group of the first prompt from the real engine, whose sampler is made to choose the tokens of `scripts`.
 
@@ -192,8 +195,9 @@ class Played:
         self.prompt = self.plan.train[0]
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.path)
         self._scripts = [[script] if isinstance(script, str) else script for script in scripts]
-        self._turns = []
-        monkeypatch.setattr(Sampler, "draw", lambda sampler, logprobs, live: self._draw(sampler, live))
+        monkeypatch.setattr(
+            Generation, "step", lambda generation, drawn: _STEP(generation, self._script(generation, drawn))
+        )
         (self.group,) = RolloutWorker(self.plan.config).generate([self.prompt.request(0, with_row=True)])
 
     def texts(self):
@@ -207,11 +211,10 @@ class Played:
         worker = RewardWorker(self.plan.config, role=self.plan.config.rewards[index].role)
         return worker.score(index, [(self.prompt, self.group)], 0)[0].values
 
-    def _draw(self, sampler, live):
-        if not sampler._step:
-            turn = len(self._turns)
-            self._turns.append([self.tokenizer.encode(script[turn]) for script in self._scripts if turn < len(script)])
-            assert len(self._turns[-1]) == len(sampler._draws), "other episodes go on than the scripts expect"
-        step, dot = sampler._step, self.tokenizer.encode(".")
-        sampler._step += 1
-        return torch.tensor([(self._turns[-1][row][step:] or dot)[0] for row in live])
+    def _script(self, generation, drawn):
+        turn, proposals = generation.turn, {}
+        for row, proposal in drawn.items():
+            text = self._scripts[turn.member][turn.number] if turn else self._scripts[row][0]
+            rest = self.tokenizer.encode(text)[len(generation.candidates[row].added) :]
+            proposals[row] = replace(proposal, choices=(rest or self.tokenizer.encode("."))[:1])
+        return proposals

@@ -58,7 +58,8 @@ def model(tmp_path_factory):
 
     @cache
     def folder(architecture="llama", **changes):
-        return tiny.write_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+        write = tiny.write_converted_model if architecture in tiny.CONVERTED else tiny.write_model
+        return write(tmp_path_factory.mktemp(architecture), architecture, **changes)
 
     return folder
 

@@ -15,8 +15,6 @@ from rlsys.model.loading import load_policy
 from rlsys.model.tree.fused_attention import FusedTreeAttention
 from rlsys.model.tree.prefix_tree import PrefixTree
 from rlsys.objectives import score_logits
-from rlsys.rollout.engines.torch import text_loop as text
-from rlsys.rollout.worker import RolloutWorker
 from tests import plain, tiny
 
 
@@ -138,21 +136,3 @@ def _plain_scores(logits, choices, reference, divergence, entropy):
     if entropy:
         parts.append(-(log_p.exp() * log_p).sum(-1))
     return [part.float() for part in parts]
-
-
-def sampling_ahead_of_the_host_changes_nothing(folder, monkeypatch):
-    """Checks that a sync with the host every 16 tokens gives the samples of one every token, and right logprobs."""
-    settings = {"group_size": 16, "max_new_tokens": 40, "min_new_tokens": 2, "temperature": 3.0, "top_k": 12}
-    worker = RolloutWorker(config_for(folder, **settings, stop=["aa", "gh"]))
-    samples = []
-    for tokens_per_sync in (1, 16):
-        monkeypatch.setitem(text.TOKENS_PER_HOST_SYNC, worker.engine.policy.device.type, tokens_per_sync)
-        trajectories = [trajectory for group in worker.generate(tiny.requests(3)) for trajectory in group.trajectories]
-        samples.append([(trajectory.ids(), trajectory.text, trajectory.truncated) for trajectory in trajectories])
-    assert samples[0] == samples[1]
-    lengths = [trajectory.count() for trajectory in trajectories]
-    assert min(lengths) < 10 and max(lengths) > 20
-    stock = plain.load(folder)
-    for trajectory in trajectories:
-        expected = plain.forward(stock, trajectory, 3.0)[1].detach()
-        np.testing.assert_allclose(trajectory.segments[0].steps["text"].logprobs[:, 0], expected, atol=1e-3)

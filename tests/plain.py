@@ -197,3 +197,11 @@ def assert_same_state(ours, theirs, tolerance=1e-3):
         floor = {"weights": 1e-6, "exp_avg": 1e-7, "exp_avg_sq": 1e-12}[key[1]]
         allowed = (tolerance / 100 if key[1] == "weights" else tolerance) * expected.norm() + floor
         assert (ours[key] - expected).norm() <= allowed, (key, (ours[key] - expected).norm(), expected.norm())
+
+
+def assert_scored_as(model, groups, temperature=1.0, tolerance=2e-4):
+    """The log-probabilities that an engine has recorded for text are those of the plain forward pass."""
+    for trajectory in (trajectory for group in groups for trajectory in group.trajectories):
+        with torch.no_grad():
+            expected = forward(model, trajectory, temperature)[1]
+        np.testing.assert_allclose(trajectory.segments[0].steps["text"].logprobs[:, 0], expected, atol=tolerance)

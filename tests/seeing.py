@@ -15,19 +15,27 @@ _TEXT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "n
 _TEXT |= {"intermediate_size": 48, "initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
 _SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SIGLIP |= {"image_size": 16, "patch_size": 4, "initializer_range": 0.2}
+_WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 _QWEN = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
 _IDEFICS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "\n"]
 _IDEFICS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 _GEMMA = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"}
+_GEMMA_4 = _GEMMA | {
+    "boa_token": "<|audio>",
+    "audio_token": "<|audio|>",
+    "eoa_token": "<audio|>",
+    "video_token": "<|video|>",
+}
 
 
 def write_model(folder, architecture, head=16):
-    marks = {"idefics3": _IDEFICS, "smolvlm": _IDEFICS, "gemma3": list(_GEMMA.values())}.get(architecture, _QWEN)
+    by_role = {"gemma3": _GEMMA, "gemma4": _GEMMA_4, "gemma4_small": _GEMMA_4}.get(architecture, {})
+    marks = list(by_role.values()) or (_IDEFICS if architecture in ("idefics3", "smolvlm") else _QWEN)
     ids = {token: index for index, token in enumerate([*tiny.TOKENS, *marks])}
     core = Tokenizer(models.BPE(ids, [], unk_token="<unk>"))
     core.decoder = decoders.Fuse()
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
-    named = {"extra_special_tokens": _GEMMA} if architecture == "gemma3" else {}
+    named = {"extra_special_tokens": by_role} if by_role else {}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special, **named)
     tokenizer.add_tokens(marks, special_tokens=True)
     text = _TEXT | {"vocab_size": len(ids), "hidden_size": 2 * head}
@@ -44,10 +52,37 @@ def write_model(folder, architecture, head=16):
         processor, options = getattr(transformers, f"{family}Processor"), {"image_seq_len": 4}
     elif architecture == "gemma3":
         tokens = {f"{name}_index": ids[token] for name, token in _GEMMA.items()}
-        parts = {"text_config": text | {"head_dim": head}, "vision_config": _SIGLIP, "mm_tokens_per_image": 4}
+        parts = {
+            "text_config": text | _WINDOWED | {"head_dim": head},
+            "vision_config": _SIGLIP,
+            "mm_tokens_per_image": 4,
+        }
         config, mark = transformers.Gemma3Config(**parts, **tokens), "<start_of_image>"
         images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
         processor, options = transformers.Gemma3Processor, {"image_seq_length": 4}
+    elif architecture.startswith("gemma4"):
+        # The large models see an image both ways in their windows. The small ones embed each token for each layer.
+        text |= _WINDOWED | {"head_dim": head, "global_head_dim": head, "pad_token_id": 2, "sliding_window": 40}
+        text |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": len(ids)}
+        if architecture == "gemma4":
+            text |= {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8, "patch_size": 2}
+        vision |= {
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "pooling_kernel_size": 1,
+            "position_embedding_size": 80,
+        }
+        tokens = {f"{name}_id": ids[by_role[name]] for name in ("image_token", "video_token", "audio_token")}
+        config, mark = (
+            transformers.Gemma4Config(text_config=text, vision_config=vision, **tokens),
+            by_role["image_token"],
+        )
+        images = transformers.Gemma4ImageProcessorPil(patch_size=2, pooling_kernel_size=1, max_soft_tokens=70)
+        processor, options = (
+            transformers.Gemma4Processor,
+            {"feature_extractor": transformers.Gemma4AudioFeatureExtractor()},
+        )
     else:
         names = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")
         text |= {
@@ -68,6 +103,11 @@ def write_model(folder, architecture, head=16):
                 "deepstack_visual_indexes": [0],
             }
             text, processor = text | {"head_dim": head}, transformers.Qwen3VLProcessor
+        if architecture == "qwen3_5":
+            del vision["deepstack_visual_indexes"]
+            text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
+            text |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+            text["rope_parameters"]["partial_rotary_factor"] = 1.0
         tokens = {name: ids[token] for name, token in zip(names, _QWEN, strict=True)}
         config = transformers.AutoConfig.for_model(architecture, text_config=text, vision_config=vision, **tokens)
         images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 800})
@@ -77,7 +117,8 @@ def write_model(folder, architecture, head=16):
         f"{{{{ '{mark}' if part.type == 'image' else part.text }}}}"
         "{% endfor %}:{% endfor %}{% if add_generation_prompt %}?{% endif %}"
     )
-    _without_video(processor)(images, tokenizer, chat_template=template, **options).save_pretrained(folder)
+    options |= {"image_processor": images, "tokenizer": tokenizer, "chat_template": template}
+    _without_video(processor)(**options).save_pretrained(folder)
     if videos := {"smolvlm": "SmolVLM", "qwen2_vl": "Qwen2VL"}.get(architecture):  # vLLM loads it, unused
         (folder / "video_preprocessor_config.json").write_text(f'{{"video_processor_type": "{videos}VideoProcessor"}}')
     torch.manual_seed(0)

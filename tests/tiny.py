@@ -36,12 +36,10 @@ ARCHITECTURES = {
     "phi": _ATTENTION,  # a bias in the head
     "mixtral": _ATTENTION | {"num_local_experts": 3},
 }
-# These cannot share prefixes: ALiBi, a state-space model, convolutions between attention, attention sinks.
+# These cannot share prefixes: ALiBi, and a state-space model.
 SEPARATE = {
     "bloom": {"n_head": 4},
     "mamba": {"state_size": 4, "tie_word_embeddings": False},
-    "lfm2": _ATTENTION | {"layer_types": ["conv", "full_attention"]},
-    "gpt_oss": _ATTENTION | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 4},
 }
 
 
@@ -64,28 +62,39 @@ def write_model(folder, architecture="llama", spread=0.2, **changes):
 
 _ROUTED = {"moe_intermediate_size": 64, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
 _ROUTED |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-_GATED = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+_GATED = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 _GATED |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 32}
 _GATED |= {"rope_parameters": {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [2, 1, 1]}}
 _YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 128}
 _YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
-# Their files hold other names and tensors than the parameters of a text policy.
-CONVERTED = {
+_WINDOWED = {"head_dim": 32, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+# With sizes that vLLM's CPU kernels take. Their files may hold other names and tensors than a policy's parameters.
+FAMILIES = {
+    "qwen3_5": _GATED,
+    "qwen3_5_moe": _GATED
+    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 2},
+    "gemma3_text": _WINDOWED | {"query_pre_attn_scalar": 16},
+    # Its last two layers read the keys and values of the first two, and each layer has an embedding of its own.
+    "gemma4_text": _WINDOWED
+    | {"num_hidden_layers": 4, "layer_types": _WINDOWED["layer_types"] * 2, "num_kv_shared_layers": 2}
+    | {"global_head_dim": 64, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(TOKENS)},
+    "gpt_oss": _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 2},
     "glm4_moe": _ROUTED | {"head_dim": 32},
     # vLLM's CPU kernel for latent attention has only these sizes.
     "deepseek_v3": _ROUTED
     | {"q_lora_rank": 32, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "rope_parameters": _YARN},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+}
+CONVERTED = FAMILIES | {
     "ernie4_5_moe": {"moe_intermediate_size": 64, "moe_num_experts": 4, "moe_k": 2},
     "hrm_text": {"head_dim": 32},  # one stored tensor holds several parameters
-    "qwen3_5": _GATED,
-    "qwen3_5_moe": _GATED
-    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 2},
 }
 
 
 def write_converted_model(folder, architecture, dtype=torch.float32, **changes):
-    """One of CONVERTED, as its makers store it: with a router's bias that matters, or with a vision tower."""
+    """One of CONVERTED, as its makers store it: with a router's bias and sinks that matter, or with a vision tower."""
     settings = {"vocab_size": len(TOKENS), "hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 64}
     settings |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 512}
     settings |= {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None, "initializer_range": 0.1}
@@ -101,6 +110,10 @@ def write_converted_model(folder, architecture, dtype=torch.float32, **changes):
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name.endswith("e_score_correction_bias"):
             tensor.data = 0.3 * torch.randn(tensor.shape)
+        elif name.endswith("sinks"):
+            tensor.data = torch.randn_like(tensor)
+        elif name.endswith("A_log"):
+            tensor.data -= 5  # so that a state lasts for many tokens
     model.save_pretrained(folder, save_original_format=not has_tower)  # Qwen3.5 stores its experts fused
     return Path(folder)
 

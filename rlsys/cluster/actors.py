@@ -5,10 +5,11 @@ Each imports its worker when it starts, so that a new process loads only the lib
 
 from __future__ import annotations
 
+import asyncio
 import os
 import socket
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -57,11 +58,12 @@ _TIMEOUT_MARGIN = 60.0
 
 
 @dataclass(frozen=True)
-class Published:
-    """One version of the weights, as references to its buckets."""
+class GroupSummary:
+    """What the driver hears of a group, which itself stays in the object store."""
 
-    version: int
-    buckets: tuple[Ref[Bucket], ...]
+    completions: list[Completion]
+    diagnostics: Mapping[str, Any]
+    prefilled: int
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ class Actor:
 
 
 class RolloutActor(Actor):
-    """Generates groups."""
+    """Generates groups. Ray runs all its methods in one event loop, so its calls share the engine."""
 
     _worker: RolloutWorker
 
@@ -154,25 +156,22 @@ class RolloutActor(Actor):
             worker = self._worker = RolloutWorker(config, GpuShare(gpu_share, colocated))
         if checkpoint is not None:
             worker.load(0, policy_buckets(checkpoint))
-        self._loaded: str | None = None
         policy_notes = _policy_notes(getattr(worker.engine, "policy", None))
         return Started((f"The rollout engine is {worker.description}.", *policy_notes))
 
-    def generate(
-        self, requests: list[Request], weights: Published | None, evaluation: bool
-    ) -> tuple[tuple[list[list[Completion]], list[Mapping[str, Any]]], *tuple[Any, ...]]:
-        """Returns the groups' completions and diagnostics for the driver, then each group, then each one's pixels."""
+    async def load(self, version: int, buckets: Iterable[Bucket]) -> None:
+        """Gives the engine a version of the weights. No other call may be in flight."""
         self._wake()
-        # Not by number: after a restart a version is made again, on a GPU with other rounding.
-        if weights is not None and weights.buckets[0].hex() != self._loaded:
-            self._loaded = None
-            self._worker.load(weights.version, fetch_all(weights.buckets))
-            self._loaded = weights.buckets[0].hex()
+        self._worker.load(version, await asyncio.to_thread(list, buckets))  # they may have to arrive first
+
+    async def generate(self, requests: list[Request], evaluation: bool) -> tuple[list[GroupSummary], *tuple[Any, ...]]:
+        """Returns the groups' summaries for the driver, then each group, then each one's pixels."""
+        self._wake()
         with hiding_secrets():
-            groups = self._worker.generate(requests, evaluation=evaluation)
-        summary = [completions_of(group) for group in groups], [group.diagnostics for group in groups]
+            groups = await self._worker.serve(requests, evaluation=evaluation)
+        summaries = [GroupSummary(completions_of(group), group.diagnostics, group.prefilled) for group in groups]
         objects = [*(replace(group, pixels=None) for group in groups), *(group.pixels for group in groups)]
-        return summary, *objects
+        return summaries, *objects
 
 
 class ReferenceActor(Actor):
@@ -278,9 +277,9 @@ class LearnerActor(Actor):
         yield from self._worker.weights()
         yield None
 
-    def save(self, folder: Path, older: Sequence[tuple[int, int, Ref[Bucket]]]) -> tuple[dict[str, int], Digests]:
+    def save(self, folder: Path, older: Iterable[tuple[int, int, Bucket]]) -> tuple[dict[str, int], Digests]:
         self._wake()
-        return self._worker.save(folder, ((version, index, fetch(ref)) for version, index, ref in older))
+        return self._worker.save(folder, older)
 
     def save_weights(self, folder: Path) -> None:
         """Writes this rank's files of the float32 weights, without the optimiser's state."""

@@ -70,12 +70,6 @@ class Placement:
         return f"{self.workers} x ({self.threads} threads, {gpus})"
 
 
-def unit_size(config: Config, workers: int, prompts: int, sequences_each: int) -> int:
-    """Returns the prompts in one work unit. That follows from the config and the workers, never from timing."""
-    units = workers * config.rollout.units_per_worker if workers > 1 else 1
-    return max(1, min(math.ceil(prompts / units), config.rollout.max_sequences // sequences_each))
-
-
 def place(config: Config, roles: Sequence[str], nodes: Sequence[Node], grows: bool = False) -> dict[str, Placement]:
     """Returns each role's placement on the `nodes`, to which an autoscaler adds more if the cluster `grows`.
 

@@ -1,9 +1,9 @@
-"""The workers of one role. Work goes to whichever is free, and one that is lost is replaced."""
+"""The workers of one role. Work goes to whichever has least, and one that is lost is replaced."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from rlsys.cluster.actors import A
@@ -49,12 +49,30 @@ class Label:
         return f"prompt {', '.join(map(spell, self.prompts[:_MOST_NAMED]))}{others}"
 
 
+@dataclass(frozen=True)
+class Setup(Generic[A]):
+    """A call that a worker must have had before some work, such as loading weights. It gets it once, while idle."""
+
+    key: str  # equal for calls that do the same
+    call: Call[A, None]
+
+
+@dataclass
+class _Load:
+    """What a worker is doing."""
+
+    calls: int = 0  # in flight
+    setup: str | None = None  # the key of its last `Setup`
+    is_exclusive: bool = False  # its call must have the worker to itself
+
+
 @dataclass
 class _Work(Generic[A]):
     call: Call[A, Any]
     objects: int
     label: Label
     limit: Limit
+    setup: Setup[A] | None = None
     outcome: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     hung: bool = False
 
@@ -84,6 +102,7 @@ class Pool(Generic[A]):
         self._context = context
         self._limit = limit
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._loads: dict[int, _Load] = {}  # of the ready workers
         self._queue: deque[_Work[A]] = deque()
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
@@ -117,21 +136,31 @@ class Pool(Generic[A]):
         return (await self._submit(_Work(call, 0, label, limit or self._limit)))[0]
 
     async def produce(
-        self, call: Call[A, tuple[S, *tuple[T, ...]]], objects: int, label: Label
+        self,
+        call: Call[A, tuple[S, *tuple[T, ...]]],
+        objects: int,
+        label: Label,
+        setup: Setup[A] | None = None,
+        rounds: int = 1,
     ) -> tuple[S, list[Ref[T]]]:
-        """Sends a call that returns a summary and then `objects` values. Returns that, and references to those."""
-        return await self._submit(_Work(call, objects, label, self._limit))
+        """Sends a call that returns a summary and then `objects` values. Returns that, and references to those.
+
+        A call that does several `rounds` of work has the time limit for each.
+        """
+        limit = replace(self._limit, seconds=rounds * self._limit.seconds)
+        return await self._submit(_Work(call, objects, label, limit, setup))
 
     async def on_all(self, call: Call[A, None]) -> None:
-        """Sends every ready worker a call that no replacement needs. One lost here is found out by its next work."""
+        """Sends each ready worker, once idle, a call that no replacement needs. A loss shows at its next work."""
 
-        async def send(worker: Worker[A]) -> None:
+        async def send(worker: Worker[A], load: _Load) -> None:
+            await self._until(lambda: not load.calls)
             try:
                 await self._run(worker, _Work(call, 0, Label(call.method.__name__), self._limit))
             except WorkerLost:
                 worker.actor.kill()
 
-        await together(*map(send, self.ready.values()))
+        await together(*(send(worker, self._loads[index]) for index, worker in self.ready.items()))
 
     async def _submit(self, work: _Work[A]) -> tuple[Any, list[Ref[Any]]]:
         async with self._launcher.gpu_lease.hold(self.role.name):
@@ -161,11 +190,10 @@ class Pool(Generic[A]):
             async with self._launcher.starting([worker]):
                 await self._launcher.start(worker, self._context)
             self.ready[index] = worker
+            self._loads[index] = _Load()
             self._count_ready()
             self._announce()
-            while work := await self._next(index):
-                await self._do(worker, work)
-                del work  # which would keep its weights in the store while the worker is idle
+            await together(*(self._feed(index, worker) for _ in range(self.role.calls_at_once(self._context.config))))
         except WorkerLost as lost:
             monitor.restart(self.role.name, worker.name, f"{worker.name} {lost}", "a new worker takes its place")
             if index not in self.ready:
@@ -178,27 +206,56 @@ class Pool(Generic[A]):
         finally:
             worker.actor.kill()
             self.ready.pop(index, None)
+            self._loads.pop(index, None)
             self._count_ready()
+            self._announce()
         return False
 
     def _count_ready(self) -> None:
         self._launcher.monitor.ready(self.role.name, len(self.ready), self.size)
 
-    async def _next(self, index: int) -> _Work[A] | None:
-        def may_go() -> bool:
-            return index >= self.size and any(other < self.size for other in self.ready)
-
+    async def _feed(self, index: int, worker: Worker[A]) -> None:
+        """Gives a worker one call after another, until it may go. Several of these may run for one worker."""
+        load = self._loads[index]
         while True:
-            await self._until(lambda: self._queue or may_go())
-            if may_go():
-                return None
+            await self._until(lambda: self._may_go(index) or self._is_next_in_line(index))
+            if self._may_go(index):
+                return
             work = self._queue.popleft()
-            if not work.outcome.done():
-                return work
+            load.calls += 1
+            self._announce()
+            try:
+                if not work.outcome.done():
+                    await self._do(worker, load, work)
+            finally:
+                load.calls -= 1
+                self._announce()
+            del work  # which would keep its weights in the store while the worker is idle
 
-    async def _do(self, worker: Worker[A], work: _Work[A]) -> None:
+    def _may_go(self, index: int) -> bool:
+        return index >= self.size and any(other < self.size for other in self.ready)
+
+    def _is_next_in_line(self, index: int) -> bool:
+        """Returns whether the first work in the queue is this worker's: it can take it, and none that can has less."""
+        if not self._queue:
+            return False
+        setup = self._queue[0].setup
+
+        def can_take(load: _Load) -> bool:
+            return not load.calls or (not load.is_exclusive and (setup is None or setup.key == load.setup))
+
+        own = self._loads[index]
+        rivals = (load for other, load in self._loads.items() if load.calls < own.calls and not self._may_go(other))
+        return can_take(own) and not (own.calls and any(map(can_take, rivals)))
+
+    async def _do(self, worker: Worker[A], load: _Load, work: _Work[A]) -> None:
         try:
+            if work.setup and work.setup.key != load.setup:
+                await self._set_up(worker, load, work, work.setup)
             answer = await self._run(worker, work)
+        except asyncio.CancelledError:  # the worker was lost in another call
+            self._queue.appendleft(work)
+            raise
         except WorkerLost as lost:
             if isinstance(lost, Hung) and work.hung and not work.outcome.done():
                 work.outcome.set_exception(RunError(f"{lost}, on two workers"))
@@ -212,6 +269,16 @@ class Pool(Generic[A]):
         else:
             if not work.outcome.done():
                 work.outcome.set_result(answer)
+
+    async def _set_up(self, worker: Worker[A], load: _Load, work: _Work[A], setup: Setup[A]) -> None:
+        load.setup = None
+        load.is_exclusive = True
+        try:
+            await self._run(worker, _Work(setup.call, 0, work.label, self._limit))
+            load.setup = setup.key
+        finally:
+            load.is_exclusive = False
+            self._announce()
 
     async def _until(self, condition: Callable[[], Any]) -> None:
         while not condition():

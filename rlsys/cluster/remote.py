@@ -1,16 +1,16 @@
 """Typed calls to actors, and Ray's object store. Ray's own handles take any arguments, so only this file holds them.
 
-    call = remote_call(RolloutActor.generate, requests, weights, evaluation=False)
+    call = remote_call(RolloutActor.generate, requests, evaluation=False)
 
 mypy checks the arguments here, the actor's class where the call is sent, and the result where it is used.
 """
 
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast, overload
 
 import ray
 
@@ -50,8 +50,18 @@ def for_step(step: int) -> Iterator[None]:
         _step.reset(token)
 
 
-def remote_call(method: Callable[Concatenate[A, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Call[A, T]:
-    """Returns a call of `method` with these arguments, and does not send it yet."""
+@overload
+def remote_call(
+    method: Callable[Concatenate[A, P], Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+) -> Call[A, T]: ...
+
+
+@overload
+def remote_call(method: Callable[Concatenate[A, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Call[A, T]: ...
+
+
+def remote_call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call[Any, Any]:
+    """Returns a call of `method`, plain or async, with these arguments, and does not send it yet."""
     return Call(method, args, kwargs, _step.get())
 
 

@@ -1,7 +1,7 @@
 """The table of roles. A new role is one entry here, and a field of the same name in `ClusterConfig`.
 
 The learner's actors are ranks that work in step, so a lost call sends the job back to its last checkpoint (ranks.py).
-Every other role is a pool, whose workers take one call at a time, and which plays a lost call again (pool.py).
+Every other role is a pool, which plays a lost call again (pool.py).
 """
 
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from typing import Any, Generic
 
 from rlsys.cluster.actors import A, LearnerActor, ReferenceActor, RewardActor, RolloutActor, Started
 from rlsys.cluster.remote import Call, remote_call
+from rlsys.cluster.work_units import rollout_calls
 from rlsys.config.schema import Config, RoleConfig
 
 
@@ -42,6 +43,7 @@ class Role(Generic[A]):
     starts_alone: bool = False  # it measures free GPU memory as it starts, so it starts last, and with the GPU idle
     holds_weights: bool = False  # its nodes need room in the object store for the published versions
     only_trains: bool = False  # `rlsys eval` does without it
+    calls_at_once: Callable[[Config], int] = lambda config: 1  # that a pool's worker may have in flight
 
     def settings(self, config: Config) -> RoleConfig:
         """Returns the role's section of `cluster`."""
@@ -63,11 +65,12 @@ ROLLOUT = Role(
     RolloutActor,
     start=lambda job: remote_call(RolloutActor.start, job.config, job.checkpoint, job.gpu_share, job.colocated),
     is_needed=lambda config, generates: generates,
-    memory_advice="lower rollout.max_sequences, or with vLLM rollout.vllm.gpu_memory_utilization",
+    memory_advice="lower rollout.max_sequences or rollout.cache_gb, or with vLLM rollout.vllm.gpu_memory_utilization",
     shards=lambda config: config.rollout.tensor_parallel,
     colocation_order=2,  # it gains most from GPUs of its own
     starts_alone=True,  # vLLM needs that, and only the worker knows whether it takes vLLM
     holds_weights=True,
+    calls_at_once=rollout_calls,
 )
 REFERENCE = Role(
     "reference",

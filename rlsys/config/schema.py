@@ -123,6 +123,9 @@ class LoraConfig:
     rank: int = option(0, "The adapters' rank. 0 trains the whole model.", at_least=0, at_most=512)
     alpha: float = option(32.0, "An adapter's output is scaled by alpha / rank.", above=0)
     targets: list[str] = option(list, "Names of linear layers, such as `q_proj`. By default all but the head.")
+    experts: bool | None = option(
+        None, "Adapt the experts of a mixture too. null: yes, unless `targets` is set or the run began without."
+    )
 
 
 @dataclass
@@ -210,6 +213,13 @@ class RolloutConfig:
     tie_retries: int = option(0, "How often a group whose rewards all tie is replaced by another prompt's.", at_least=0)
     max_sequences: int = option(
         256, "Most sequences that a worker decodes at once; a group is never split.", at_least=1, may_change=True
+    )
+    cache_gb: Amount = option(
+        "auto",
+        "Torch engine: the most that a worker's cache may hold, in GB. `auto` is a quarter of main memory, or half of "
+        "what the weights leave of a GPU.",
+        above=0,
+        may_change=True,
     )
     units_per_worker: int = option(
         2, "Work units of a batch for each of several workers. More evens out slow ones.", at_least=1, may_change=True

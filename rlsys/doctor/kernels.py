@@ -21,7 +21,8 @@ from rlsys.model.loading import compute_type, load_policy
 from rlsys.model.policy import Policy
 from rlsys.model.tree.prefix_tree import PrefixTree
 from rlsys.objectives import score_logits
-from rlsys.rollout.engines.torch.decoders import branching_decoder, growing_decoder
+from rlsys.rollout.engines.torch.cached_decoder import CachedDecoder
+from rlsys.rollout.engines.torch.decoder import Arrival
 from rlsys.utils.tensors import local_device
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -104,18 +105,18 @@ def check_head(precision: str = "fp32", *, compiled: bool = False) -> str:
     return compare(dict(zip(names, zip(*results, strict=True), strict=True)), TOLERANCE[precision])
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def check_decoders(folder: Path, precision: str = "fp32") -> str:
-    """Checks the log-probabilities of the decoders for sampling and for beams, on the text model in `folder`."""
+    """Checks the log-probabilities of rows that leave and of beams that fork, on the text model in `folder`."""
     policy = _load(folder, precision)
     plain = plain_model(folder)
     rng = np.random.default_rng(0)
     classes = plain.config.vocab_size
     prompts = [rng.integers(classes, size=length) for length in _PROMPT_LENGTHS]
     pairs = {}
-    for name, make_decoder in {"sampling": growing_decoder, "beams": branching_decoder}.items():
-        decoder = make_decoder(policy, prompts, _GROUP_SIZE, 4096)
-        decoder.start()
+    for name in ("sampling", "beams"):
+        decoder = CachedDecoder(policy, pass_tokens=128, cache_bytes=1e9)
+        decoder.join([Arrival([prompt] * _GROUP_SIZE, family=index) for index, prompt in enumerate(prompts)])
         rows = [prompt.tolist() for prompt in prompts for _ in range(_GROUP_SIZE)]
         for _ in range(6):
             if name == "beams":
@@ -123,10 +124,11 @@ def check_decoders(folder: Path, precision: str = "fp32") -> str:
             else:
                 parents = np.delete(np.arange(len(rows)), rng.integers(len(rows)))  # one row ends
             tokens = rng.integers(classes, size=len(parents))
-            hidden = decoder.advance(parents, tokens)
+            decoder.select(parents)
+            decoder.advance(tokens)
             rows = [[*rows[parent], int(token)] for parent, token in zip(parents, tokens, strict=True)]
         expected = torch.stack([plain_logprobs(plain, row)[-1] for row in rows])
-        pairs[f"the log-probabilities of {name}"] = _centered(_logprobs(policy, hidden)), _centered(expected)
+        pairs[f"the log-probabilities of {name}"] = _centered(_logprobs(policy, decoder.hidden)), _centered(expected)
     return compare(pairs, TOLERANCE[precision])
 
 

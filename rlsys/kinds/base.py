@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from rlsys.kinds.commands import Command
     from rlsys.model.policy import Policy
     from rlsys.model.tokenizer import Tokenizer
+    from rlsys.rollout.candidates import TrajectoryFormat
     from rlsys.rollout.engines.vllm.text_loop import VllmLoop
-    from rlsys.rollout.proposers.params import TokenLoop
     from rlsys.trajectory import Group, Pixels, Prompt, Request, Trajectory
 
 
@@ -118,13 +118,12 @@ class Kind:
 
     # Rollout
 
-    def torch_loop(self, policy: Policy) -> TokenLoop:
-        """Returns what generates its trajectories in the torch engine."""
+    def trajectory_format(self) -> TrajectoryFormat[Any]:
+        """Returns what tells the torch engine's token loop what a step is."""
         from rlsys.rollout.completions import Completions
-        from rlsys.rollout.engines.torch.text_loop import TextLoop
+        from rlsys.rollout.text_format import TextFormat
 
-        completions = Completions(self.load_tokenizer(), self.config.rollout)
-        return TextLoop(policy, completions, self.config.model.micro_batch_tokens)
+        return TextFormat(Completions(self.load_tokenizer(), self.config.rollout))
 
     def vllm_loop(self) -> VllmLoop:
         """Returns what generates its trajectories in vLLM."""
@@ -133,7 +132,7 @@ class Kind:
         return VllmTextLoop(self.config)
 
     def pixel_decoder(self) -> Callable[[Request, Group], Pixels] | None:
-        """Returns a function that decodes a group's pixels after generation, if its loops leave that to be done."""
+        """Returns a function that decodes a group's pixels after generation, if its format leaves that to be done."""
         return None
 
     # Rewards and evaluation. A `context` is the `Dataset.reward_context` that `load_data` gave.

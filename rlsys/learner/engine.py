@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -60,6 +60,12 @@ def join_ranks(rendezvous: Rendezvous, device: torch.device) -> None:
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
+def gather_whole(modules: Iterable[nn.Module]) -> None:
+    """Has stage 3 gather all the parameters below each of `modules` when it is called. Call it before `ZeroEngine`."""
+    for module in modules:
+        deepspeed.utils.set_z3_leaf_module(module, True)
+
+
 class ZeroEngine:
     """Trains a module with AdamW under ZeRO. All methods are collective: every rank calls them, in the same order."""
 
@@ -112,8 +118,15 @@ class ZeroEngine:
         self._must_link_moments = stage in (1, 2) and len(groups) > 1
 
     def forward(self, *inputs: Any) -> Tensor:
-        """Returns the module's output for `inputs`."""
-        return self._engine(*inputs)
+        """Returns the module's output for `inputs`. Other passes may run between this and its `backward`."""
+        loss = self._engine(*inputs)
+        if self._stage == 3 and loss.requires_grad:
+            # By these counts DeepSpeed knows when to free a layer in the backward pass. It has one set for all passes,
+            # so a prefix's backward pass would end with the whole model gathered.
+            counted = (module for module in self._engine.modules() if "ds_grads_remaining" in vars(module))
+            counts = {module: module.ds_grads_remaining for module in counted}
+            loss.register_hook(partial(_restore_counts, counts))
+        return loss
 
     def backward(self, loss: Tensor) -> None:
         """Accumulates the gradient of the sum of all ranks' `loss`. DeepSpeed alone would take their mean."""
@@ -214,6 +227,11 @@ class ZeroEngine:
         }
         # Stage 0 has no float32 accumulator.
         return settings | ({"data_types": {"grad_accum_dtype": "fp32"}} if self._stage else {})
+
+
+def _restore_counts(counts: dict[Any, int], _: Tensor) -> None:
+    for module, count in counts.items():
+        module.ds_grads_remaining = count
 
 
 def _parameter_groups(

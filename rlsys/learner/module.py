@@ -62,7 +62,7 @@ class LearnerModule(nn.Module):
 
         Every head runs, even one with no steps to score.
         """
-        hidden = self.policy(micro.tree)
+        hidden = self.policy(micro.tree, micro.link)
         results = []
         for kind, head in self.policy.heads(self._temperature).items():
             states = hidden[micro.nodes[kind]]

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from rlsys.learner.algorithm import Algorithm
 from rlsys.learner.engine import ZeroEngine
+from rlsys.learner.lockstep import common_order, fill_up
 from rlsys.learner.module import LearnerModule, LossInputs
 from rlsys.learner.shares import Example
 from rlsys.model.head import Head
-from rlsys.model.tree.packing import MicroBatch
+from rlsys.model.tree.packing import Direction, MicroBatch
 from rlsys.objectives import Objective, Statistics, StepTargets, gae, trajectory_means
 from rlsys.trajectory import Group, ReferenceScores
 from rlsys.utils.tensors import to_tensor
@@ -41,8 +42,11 @@ class Update:
         self.examples = examples
         self._trajectories = [groups[example.slot].trajectories[example.member] for example in examples]
         self._packed = packed = module.policy.pack(self._trajectories, budget)
-        passes = max(1, *engine.gather(len(packed.micro_batches)))
-        self._micro_batches = packed.micro_batches + [packed.filler()] * (passes - len(packed.micro_batches))
+        schedule = packed.schedule()
+        orders = engine.gather([direction for direction, _ in schedule])
+        self._schedule = fill_up(schedule, common_order(orders), packed.filler)
+        self._pass_tokens = sum(micro.tokens for micro in packed.micro_batches)
+        self.computed_tokens = 0  # in all its forward passes so far, without fillers
         self._scored_before = False
 
         device = module.policy.device
@@ -82,10 +86,15 @@ class Update:
         if self._algorithm.config.ratio == "trajectory":
             self._set_targets(trajectory_log_ratios=self._trajectory_log_ratios(off_policy))
         statistics = Statistics()
-        for micro in self._micro_batches:
-            inputs = {kind: self._loss_inputs(kind, rows) for kind, rows in micro.rows.items()}
-            loss = self._engine.forward(micro, partial(self._module.loss, objective, inputs, statistics))
-            self._engine.backward(loss)
+        losses = {}
+        for direction, micro in self._schedule:
+            if direction is Direction.FORWARD:
+                inputs = {kind: self._loss_inputs(kind, rows) for kind, rows in micro.rows.items()}
+                losses[micro] = self._engine.forward(micro, partial(self._module.loss, objective, inputs, statistics))
+            else:
+                self._engine.backward(losses.pop(micro))
+                micro.link.release()
+        self.computed_tokens += self._pass_tokens
         return statistics
 
     def mean_advantages(self) -> list[float]:
@@ -116,8 +125,12 @@ class Update:
                 values[kind][rows] = predicted
             return hidden.new_zeros(())
 
-        for micro in self._micro_batches:
-            self._engine.forward(micro, partial(record, micro))
+        for direction, micro in self._schedule:
+            if direction is Direction.FORWARD:
+                self._engine.forward(micro, partial(record, micro))
+            else:
+                micro.link.release()
+        self.computed_tokens += self._pass_tokens
         return logprobs, values
 
     def _estimate_advantages(self, values: dict[str, Tensor]) -> None:

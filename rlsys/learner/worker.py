@@ -11,7 +11,7 @@ import torch
 from rlsys.config.schema import Config
 from rlsys.errors import InputError, RunError
 from rlsys.learner.algorithm import Algorithm, learning_rate, value_learning_rate
-from rlsys.learner.engine import STATES, Rendezvous, ZeroEngine, join_ranks
+from rlsys.learner.engine import STATES, Rendezvous, ZeroEngine, gather_whole, join_ranks
 from rlsys.learner.module import LearnerModule
 from rlsys.learner.shares import Example, Share, owned_indices
 from rlsys.learner.storage import POLICY_PREFIX, PartWriter, part_files, read_part
@@ -47,6 +47,7 @@ class LearnerWorker:
             self.policy.checkpoint_activations()
         join_ranks(rendezvous, self.policy.device)
         self.module = LearnerModule(self.policy, config, critic=self._algorithm.has_critic)
+        gather_whole(self.policy.indivisible_modules())
         self.engine = ZeroEngine(
             self.module, self.module.value_head, self.policy.head_parameters(), config.optimizer, config.cluster.learner
         )
@@ -90,6 +91,7 @@ class LearnerWorker:
                 keys = [(example.slot, example.member) for example in update.examples]
                 advantages |= zip(keys, update.mean_advantages(), strict=True)
         metrics = _metrics(summaries, norms, len(updates)) | rates
+        metrics["policy/computed_tokens"] = sum(self.engine.gather(sum(update.computed_tokens for update in updates)))
         if algorithm.config.supervised:
             del metrics["policy/logprob_gap"]  # there is no sampler
         return metrics, advantages

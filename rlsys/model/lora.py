@@ -1,6 +1,7 @@
 """Low-rank adapters on a policy's language model, through peft."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,17 +29,37 @@ class Adapters:
         if unknown := [name for name in lora.targets if name not in known]:
             raise InputError(f"lora.targets: the model has no linear layer {unknown[0]!r}; it has {', '.join(known)}")
         prefix = next(name for name, module in model.named_modules() if module is language)
+        experts = expert_weights(language) if lora.experts else []
+        self.has_experts = bool(experts)
+        self._model = model
         settings = peft.LoraConfig(
             r=lora.rank,
             lora_alpha=lora.alpha,
             # With the prefix, because a vision tower has layers of the same names.
             target_modules=rf"{re.escape(prefix)}\.(.*\.)?({'|'.join(lora.targets or known)})",
+            target_parameters=[f"{prefix}.{name}" for name in experts] or None,
             fan_in_fan_out=any(type(layer) is Conv1D for layer in layers.values()),
         )
         with seeded(config.run.seed):  # every actor must start from the same weights
             self._wrapper = peft.get_peft_model(model, settings, autocast_adapter_dtype=False).eval()
         settings.base_model_name_or_path = config.model.path
         settings.revision = config.model.revisions.get(config.model.path)
+
+    def expert_layers(self) -> list[nn.Module]:
+        """Returns the modules that add an adapter to a stack of experts' weights before they call the experts."""
+        return [module for module in self._model.modules() if type(module).__name__ == "ParamWrapper"]
+
+    @torch.no_grad()
+    def merged_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields each of the model's own parameters with its adapter added, by its name without adapters."""
+        adapted = {}
+        for layer in self._model.modules():
+            if hasattr(layer, "get_delta_weight"):
+                adapted[getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))] = layer
+        for name, weight in self._model.named_parameters():
+            if ".lora_" not in name:
+                merged = weight + adapted[weight].get_delta_weight("default") if weight in adapted else weight
+                yield name.replace(".base_layer", ""), merged.detach().to(weight.dtype)
 
     def save(self, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
         """Writes the adapters to a folder for peft or vLLM, or in their place `weights`, named as in the model."""
@@ -49,3 +70,9 @@ class Adapters:
     def merge(self) -> None:
         """Adds the adapters into the base weights, and removes them from the model."""
         self._wrapper.merge_and_unload()
+
+
+def expert_weights(language: nn.Module) -> list[str]:
+    """Returns the names of the parameters that each stack one matrix of all the experts of a layer."""
+    stacks = (name for name, weight in language.named_parameters() if weight.dim() == 3)
+    return [name for name in stacks if name.split(".")[-2].endswith("experts")]

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,14 @@ from rlsys.errors import InputError
 from rlsys.model.head import Head
 from rlsys.model.lora import Adapters
 from rlsys.model.tokenizer import Tokenizer
-from rlsys.model.tree.attention import Pattern
+from rlsys.model.tree.attention import CAUSAL, Attention, Pattern
 from rlsys.model.tree.blockwise_attention import TreeAttention
 from rlsys.model.tree.fused_attention import FusedTreeAttention
+from rlsys.model.tree.kept_prefix import Link, LinkMemory
 from rlsys.model.tree.packing import PackedBatch
 from rlsys.model.tree.prefix_tree import PrefixTree
+from rlsys.model.tree.recurrent_layers import recurrent_mixers
+from rlsys.model.tree.tree_pattern import TreePattern
 from rlsys.trajectory import TEXT, Picture, Trajectory
 
 _GENERATION = "generation_config.json"
@@ -44,6 +47,7 @@ class Policy(nn.Module):
         self.contents: Mapping[int, Any] = {}
         self.adapters: Adapters | None = None
         self.compiles = False
+        self.two_way_images = CAUSAL
 
     @property
     def device(self) -> torch.device:
@@ -52,6 +56,16 @@ class Policy(nn.Module):
     @property
     def shares_prefixes(self) -> bool:
         return self.separate_because is None
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        """Whether it has layers that carry a state through the prefix tree."""
+        return bool(recurrent_mixers(self))
+
+    @property
+    def token_kind(self) -> str:
+        """The kind of step that the model's own head predicts, which is the first of `factors`."""
+        return next(iter(self.factors))
 
     @property
     def text_model(self) -> Any:
@@ -92,9 +106,13 @@ class Policy(nn.Module):
         softcap = getattr(config, "final_logit_softcapping", None)
         return Head(projection.weight, projection.bias, 1, scale, softcap, temperature)
 
-    def token_logits(self, head: Head, hidden: Tensor) -> Tensor:
-        """Returns the logits [rows, classes] of a head on the model's output layer, calling it as it may be packed."""
-        return head.finish(self.model.get_output_embeddings()(hidden)[:, : len(head.weight)])[:, 0]
+    def step_logits(self, kind: str, hidden: Tensor) -> Tensor:
+        """Returns the logits [rows, factors, classes] of a step of `kind` at temperature 1, from last hidden states."""
+        head = self.heads()[kind]
+        if kind != self.token_kind:
+            return head.logits(self.head_input(kind, hidden))
+        # Through the layer, whose weights an engine may have packed.
+        return head.finish(self.model.get_output_embeddings()(hidden)[:, : len(head.weight)])
 
     def head_input(self, kind: str, hidden: Tensor) -> Tensor:
         """Returns the input of the head of `kind`, given last hidden states."""
@@ -104,14 +122,18 @@ class Policy(nn.Module):
         """Returns the parameters that `heads` reads without calling the module that owns them."""
         return list(self.model.get_output_embeddings().parameters())
 
+    def indivisible_modules(self) -> list[nn.Module]:
+        """Returns the modules that read their children's parameters without calling those children."""
+        return recurrent_mixers(self) + (self.adapters.expert_layers() if self.adapters else [])
+
     def pack(self, trajectories: Sequence[Trajectory], budget: int) -> PackedBatch:
         """Returns the trajectories as tables of steps, and as micro-batches of at most `budget` tokens."""
         return PackedBatch(trajectories, self.factors, budget, share=self.shares_prefixes, device=self.device)
 
-    def forward(self, tree: PrefixTree) -> Tensor:
-        """Returns the last hidden state of every node, [nodes, width]."""
+    def forward(self, tree: PrefixTree, link: Link | None = None) -> Tensor:
+        """Returns the last hidden states [nodes, width] of all nodes but those of the prefix that `link` continues."""
         with self.holding(tree.contents):
-            return self._hidden(tree)
+            return self._shared_pass(tree, link or Link()) if self.shares_prefixes else self._separate_pass(tree)
 
     def positions(self, tree: PrefixTree) -> np.ndarray:
         """Returns the position ids that the model gets: [nodes], or [axes, nodes]."""
@@ -121,14 +143,21 @@ class Policy(nn.Module):
         """Returns by how much the position ids after a prompt differ from the count of its tokens."""
         return 0
 
-    def tree_attention(self, tree: PrefixTree, nodes: np.ndarray | None = None) -> Pattern:
+    def tree_attention(self, tree: PrefixTree, nodes: np.ndarray | None = None) -> Attention:
         """Returns attention over the whole tree's keys. With `nodes` (rising), only those have queries."""
-        return (FusedTreeAttention if self.compiles else TreeAttention)(tree, self.device, nodes)
+        return (FusedTreeAttention if self.compiles else TreeAttention)(tree, self.device, nodes, self.two_way_images)
 
-    def _hidden(self, tree: PrefixTree) -> Tensor:
-        if self.shares_prefixes:
-            pattern = self.tree_attention(tree)
-            return self.run(self.tensor(tree.tokens), self.tensor(self.positions(tree)), pattern, tree.instructions)
+    def _shared_pass(self, tree: PrefixTree, link: Link) -> Tensor:
+        nodes = np.arange(link.start, len(tree))
+        memory = LinkMemory(link)
+        pattern = TreePattern(tree, nodes, self.tree_attention(tree, nodes), memory)
+        positions = self.positions(tree)[..., nodes] + sum(prefix.shift for prefix in link.before)
+        hidden = self.run(self.tensor(tree.tokens[nodes]), self.tensor(positions), pattern, tree.instructions[nodes])
+        if link.kept:
+            link.kept.shift = self.shift(tree.tokens)
+        return memory.finish(hidden)
+
+    def _separate_pass(self, tree: PrefixTree) -> Tensor:
         # Padding on the right needs no mask, as nothing attends forwards.
         longest = max(map(len, tree.paths))
         tokens = np.zeros((len(tree.paths), longest), np.int64)

@@ -7,8 +7,8 @@ A model runs without shared prefixes only for a reason that is named here. Any o
 rlsys, and is raised.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,8 +19,11 @@ from torch.utils._pytree import tree_map
 
 from rlsys.errors import InputError
 from rlsys.model.policy import Policy
-from rlsys.model.tree.attention import IMPLEMENTATION, LayerRule, MaskStandIn, Pattern, UnsupportedAttention
+from rlsys.model.tree.attention import IMPLEMENTATION, Attention, LayerRule, MaskStandIn, UnsupportedAttention
+from rlsys.model.tree.kept_prefix import Link, LinkMemory
 from rlsys.model.tree.prefix_tree import PrefixTree, common_length
+from rlsys.model.tree.recurrent_layers import follow_patterns, recurrent_mixers, replaced_forward
+from rlsys.model.tree.tree_pattern import TreePattern
 
 if TYPE_CHECKING:
     from rlsys.kinds.base import Kind
@@ -67,7 +70,7 @@ def _check_head(policy: Policy) -> None:
         return seen["output"].clone()
 
     # In place of the product, which would need a float32 copy of the model's largest matrix.
-    with _replaced_forward(projection, fake_projection):
+    with replaced_forward(projection, fake_projection):
         expected = model(input_ids=_probe_tokens(policy)[:1], use_cache=False).logits[0]
     hidden = policy.backbone(None, input_ids=_probe_tokens(policy)[:1], use_cache=False).last_hidden_state[0]
     if not (
@@ -78,53 +81,51 @@ def _check_head(policy: Policy) -> None:
         raise InputError(f"model.path: {name} changes its logits in a way that rlsys does not know")
 
 
-@contextmanager
-def _replaced_forward(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
-    previous = vars(module).get("forward")  # `route_linears` may have set one
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if previous is not None:
-            module.forward = previous
-
-
 def share_prefixes(policy: Policy, *, wanted: bool, objection: Callable[[], str | None] = lambda: None) -> None:
-    """Switches the model to attention on a prefix tree, if that is `wanted` and exact.
+    """Switches the model to the prefix tree, if that is `wanted` and exact.
 
-    Otherwise the model stays as it was, and `policy.separate_because` says why. `objection` is a last check, run on our
-    attention, which returns a reason against it or None.
+    Otherwise the model computes as it did, and `policy.separate_because` says why. `objection` is a last check, run on
+    the tree, which returns a reason against it or None.
     """
     model = policy.text_model
+    policy.separate_because = why_not_a_tree(model, wanted=wanted)
+    if policy.separate_because:
+        return
+    original = model.config._attn_implementation
+    model.set_attn_implementation("eager")
+    expected = model(input_ids=_probe_tokens(policy), use_cache=False).last_hidden_state
+    model.set_attn_implementation(IMPLEMENTATION)
+    follow_patterns(model)
+    try:
+        policy.separate_because = _why_tree_differs(policy, expected) or objection()
+    except Exception as error:
+        error.add_note(
+            f"This arose while rlsys tried {type(policy.model).__name__} on a prefix tree. Please report it. "
+            "model.share_prefixes=false runs separate sequences, which is slower."
+        )
+        raise
+    if policy.separate_because is not None:
+        model.set_attn_implementation(original)
+
+
+def why_not_a_tree(model: Any, *, wanted: bool) -> str | None:
+    """Returns the reason against a prefix tree that a language model's layers show, or None. It reads no weight."""
     if not wanted:
-        policy.separate_because = "model.share_prefixes is false"
-    elif other := set(getattr(model.config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        policy.separate_because = f"it has {', '.join(sorted(other))} layers"
-    elif not model.is_backend_compatible():
-        policy.separate_because = "its attention cannot be replaced"
-    else:
-        original = model.config._attn_implementation
-        model.set_attn_implementation("eager")
-        expected = model(input_ids=_probe_tokens(policy), use_cache=False).last_hidden_state
-        model.set_attn_implementation(IMPLEMENTATION)
-        policy.separate_because = None
-        try:
-            policy.separate_because = _why_tree_differs(policy, expected) or objection()
-        except Exception as error:
-            error.add_note(
-                f"This arose while rlsys tried {type(policy.model).__name__} on a prefix tree. Please report it. "
-                "model.share_prefixes=false runs separate sequences, which is slower."
-            )
-            raise
-        if policy.separate_because is not None:
-            model.set_attn_implementation(original)
+        return "model.share_prefixes is false"
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    others = [layer_type for layer_type in layer_types if layer_type not in _ATTENTION_LAYERS]
+    mixers = recurrent_mixers(model)
+    if len(others) != len(mixers):
+        return f"it has {', '.join(sorted(set(others)))} layers"
+    # A model with recurrent layers never calls itself compatible, though its attention is.
+    return None if mixers or model.is_backend_compatible() else "its attention cannot be replaced"
 
 
 def _why_tree_differs(policy: Policy, expected: Tensor) -> str | None:
-    """Returns why the model, on our attention, does not give the hidden states `expected` of `_SEQUENCES`."""
+    """Returns why the model, on a prefix tree, does not give the hidden states `expected` of `_SEQUENCES`."""
     tree = PrefixTree.build(list(_probe_tokens(policy).cpu().numpy()))
-    pattern = _CountingPattern(policy.tree_attention(tree))
+    attention = _CountingAttention(policy.tree_attention(tree))
+    pattern = TreePattern(tree, np.arange(len(tree)), attention, LinkMemory(Link()))
     try:
         hidden = policy.run(policy.tensor(tree.tokens), policy.tensor(tree.positions), pattern)
     except UnsupportedAttention as error:
@@ -133,7 +134,8 @@ def _why_tree_differs(policy: Policy, expected: Tensor) -> str | None:
         if not is_missing_on_stand_in(error, MaskStandIn, Tensor):
             raise
         return "its layers compute with their attention mask"
-    if len(pattern.layers) != pattern.calls or pattern.calls < policy.model.config.get_text_config().num_hidden_layers:
+    attending = policy.model.config.get_text_config().num_hidden_layers - len(recurrent_mixers(policy.text_model))
+    if len(attention.layers) != attention.calls or attention.calls < attending:
         return "its layers do not each attend once"
     if not tensors_agree(hidden[policy.tensor(np.stack(tree.paths))], expected):
         return "its hidden states on a prefix tree differ from its own"
@@ -145,16 +147,16 @@ def is_missing_on_stand_in(error: AttributeError, stand_in: type, original: obje
     return type(error.obj) is stand_in and hasattr(original, error.name or "")
 
 
-class _CountingPattern:
-    def __init__(self, pattern: Pattern) -> None:
-        self._pattern = pattern
+class _CountingAttention:
+    def __init__(self, attention: Attention) -> None:
+        self._attention = attention
         self.layers: set[nn.Module] = set()
         self.calls = 0
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         self.layers.add(layer)
         self.calls += 1
-        return self._pattern.attend(layer, query, key, value, rule)
+        return self._attention.attend(layer, query, key, value, rule)
 
 
 def _probe_tokens(policy: Policy) -> Tensor:

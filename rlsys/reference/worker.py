@@ -72,7 +72,7 @@ class ReferenceWorker:
         """Yields each micro-batch with its hidden states. An image is encoded once, even if several hold it."""
         contents = {key: content for micro in packed.micro_batches for key, content in micro.tree.contents.items()}
         with self.policy.holding(contents):
-            yield from ((micro, self.policy(micro.tree)) for micro in packed.micro_batches)
+            yield from ((micro, self.policy(micro.tree, micro.link)) for micro in packed.forward_only())
 
 
 def _compute_payload(payload: Payload, head: Head, hidden: Tensor, choices: Tensor) -> Tensor:

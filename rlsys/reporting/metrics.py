@@ -27,6 +27,7 @@ def batch_metrics(batch: Batch, step: int) -> dict[str, Any]:
         "rollout/collapsed_groups": fmean(group.diagnostics["unique_trajectories"] == 1 for group in groups),
         "rollout/difference": fmean(group.diagnostics["mean_pairwise_token_difference_fraction"] for group in groups),
         "rollout/replaced_groups": batch.replaced,
+        "rollout/prefilled": batch.prefilled,
         "policy/staleness": step - 1 - batch.version,
     }
 

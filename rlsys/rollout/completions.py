@@ -18,14 +18,19 @@ class Completions:
     tokenizer: Tokenizer
     config: RolloutConfig
 
-    def end(self, tokens: np.ndarray, checked: int = 0) -> int | None:
+    def banned(self, steps: int) -> Sequence[int]:
+        """Returns the tokens that may not be chosen after this many `steps`."""
+        tokenizer = self.tokenizer
+        return tokenizer.banned_ids + tokenizer.end_ids if steps < self.config.min_new_tokens else tokenizer.banned_ids
+
+    def end(self, tokens: list[int], checked: int = 0) -> int | None:
         """Returns the length at which `tokens` end, or None. No end lies within the first `checked` of them."""
         lengths = range(max(checked, self.config.min_new_tokens) + 1, len(tokens) + 1)
         return next((length for length in lengths if self.ends(tokens[:length])), None)
 
-    def ends(self, tokens: np.ndarray) -> bool:
+    def ends(self, tokens: list[int]) -> bool:
         """Whether the last of `tokens` is an end token, or completes a stop string."""
-        is_end_token = int(tokens[-1]) in self.tokenizer.end_ids
+        is_end_token = tokens[-1] in self.tokenizer.end_ids
         return is_end_token or any(self._completes(tokens, stop) for stop in self.config.stop)
 
     def trajectory(
@@ -64,8 +69,8 @@ class Completions:
         matches = ((text.find(stop, max(0, len(before) - len(stop) + 1)), len(stop)) for stop in self.config.stop)
         return text[: min((start + size for start, size in matches if start >= 0), default=len(text))]
 
-    def _completes(self, tokens: np.ndarray, stop: str) -> bool:
+    def _completes(self, tokens: list[int], stop: str) -> bool:
         """Whether the last token finished one more `stop`. A string spans at most as many tokens as it has bytes."""
-        tail = tokens[-len(stop.encode()) - 2 :].tolist()
+        tail = tokens[-len(stop.encode()) - 2 :]
         now, before = (self.tokenizer.decode(ids, special=True) for ids in (tail, tail[:-1]))
         return now.rfind(stop) > before.rfind(stop)

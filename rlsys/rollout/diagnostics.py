@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlsys.rollout.proposers.candidates import NO_TOKEN
+from rlsys.rollout.proposers.search import NO_TOKEN
 from rlsys.trajectory import Trajectory
 
 

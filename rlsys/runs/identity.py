@@ -70,7 +70,7 @@ def run_identity(config: Config, contents: Mapping[str, str | None]) -> dict[str
 
 def settings_as_given(config: Config) -> dict[str, Any]:
     """Returns the part of a job's identity that is settled without its model, its data or its parent."""
-    filled_in = ("run.from_step", *(key for kind in kind_classes().values() for key in kind.settings))
+    filled_in = ("run.from_step", "lora.experts", *(key for kind in kind_classes().values() for key in kind.settings))
     identity = run_identity(config, {})
     if config.model.kind == "auto":
         del identity["model.kind"]

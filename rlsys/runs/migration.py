@@ -34,7 +34,17 @@ def with_later_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a stored identity with the keys for which a default of today does not say what its release did."""
     has_critic = stored.get("algorithm.advantage") == "gae"
     value_lr = _DEFAULTS_OF_0_1["value_lr"] if has_critic else None
-    return {"algorithm.value_lr": value_lr, REFERENCE_KEY: {"content": None}, **stored}
+    experts = False if stored.get("lora.rank") else None
+    return {"algorithm.value_lr": value_lr, REFERENCE_KEY: {"content": None}, "lora.experts": experts, **stored}
+
+
+def with_lora_experts(config: Config, continued: Mapping[str, Any]) -> Config:
+    """Returns the config with `lora.experts` filled in, as the run has it whose identity is `continued`, if any."""
+    lora = config.lora
+    if lora.experts is not None or not lora.rank:
+        return config
+    experts = with_later_keys(continued)["lora.experts"] if continued else not lora.targets
+    return replace(config, lora=replace(lora, experts=experts))
 
 
 def hidden_alike(value: Any, other: Any) -> Any:

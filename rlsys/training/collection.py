@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlsys.cluster.actors import Published, ReferenceActor, RolloutActor
-from rlsys.cluster.placement import unit_size
+from rlsys.cluster.actors import ReferenceActor, RolloutActor
 from rlsys.cluster.pool import Label, Pool
 from rlsys.cluster.remote import fetched_on_arrival, remote_call, store
 from rlsys.cluster.roles import REFERENCE, ROLLOUT
+from rlsys.cluster.weight_sync import Published
+from rlsys.cluster.work_units import unit_size, waves
 from rlsys.cluster.workers import Workers
 from rlsys.config.schema import Config
 from rlsys.data.dataset import demonstration
@@ -40,11 +41,12 @@ async def generate(
     requests = [prompt.request(seed, with_row=config.env.is_on) for prompt, seed in seeded]
     count = len(requests)
     label = Label("the rollout", [request.prompt_id for request in requests])
-    call = remote_call(RolloutActor.generate, requests, weights, evaluation)
-    (completions, diagnostics), refs = await pool.produce(call, 2 * count, label)
+    call = remote_call(RolloutActor.generate, requests, evaluation)
+    rounds = waves(config, count, config.sequences(evaluation=evaluation))
+    summaries, refs = await pool.produce(call, 2 * count, label, weights.push if weights else None, rounds)
     return [
-        GroupRecord(prompt, refs[index], completions[index], seed, diagnostics[index], pixels_ref=refs[count + index])
-        for index, (prompt, seed) in enumerate(seeded)
+        GroupRecord(prompt, ref, summary.completions, seed, summary.diagnostics, pixels_ref, summary.prefilled)
+        for (prompt, seed), summary, ref, pixels_ref in zip(seeded, summaries, refs[:count], refs[count:], strict=True)
     ]
 
 
@@ -62,6 +64,7 @@ class _BatchState:
     weights: Published | None
     watch: Stopwatch = field(default_factory=Stopwatch)
     replaced: int = 0
+    prefilled: int = 0
 
 
 class Collector:
@@ -82,7 +85,7 @@ class Collector:
         parts = await together(*(self._unit(state, slots) for slots in units))
         groups = [group for scored, _ in parts for group in scored]
         references = [ref for _, refs in parts for ref in refs]
-        return Batch(weights.version, groups, references or None, state.replaced, state.watch.seconds)
+        return Batch(weights.version, groups, references or None, state.replaced, state.prefilled, state.watch.seconds)
 
     async def demonstrate(self, batch: int) -> Batch:
         """Returns batch number `batch` of supervised training."""
@@ -90,7 +93,7 @@ class Collector:
         slots = range(self._config.data.prompts_per_step)
         groups = [demonstrate(self._config, prompt, batch) for prompt, _ in self._draw(batch, slots, 0)]
         references = await self._reference_scores(state, groups)
-        return Batch(batch, groups, references or None, 0, state.watch.seconds)
+        return Batch(batch, groups, references or None, 0, 0, state.watch.seconds)
 
     async def _unit(self, state: _BatchState, slots: range) -> tuple[list[GroupRecord], list[Ref[ReferenceScores]]]:
         """Returns the scored groups of some slots, and their reference scores. A group that ties may be replaced."""
@@ -125,6 +128,7 @@ class Collector:
         seeded = self._draw(state.batch, slots, attempt)
         with state.watch.phase("rollout"):
             groups = await generate(self._config, self._workers.pool(ROLLOUT), seeded, state.weights, evaluation=False)
+        state.prefilled += sum(group.prefilled for group in groups)
         return dict(zip(slots, groups, strict=True))
 
     async def _reference_scores(self, state: _BatchState, groups: Sequence[GroupRecord]) -> list[Ref[ReferenceScores]]:
@@ -134,6 +138,8 @@ class Collector:
         # Where there are more reference workers than rollout workers, a unit is cut again to keep them all busy.
         rollout_workers = self._workers.pool(ROLLOUT).size if self._workers.has(ROLLOUT) else 1
         size = math.ceil(len(groups) / math.ceil(pool.size / rollout_workers))
+        # A call's memory and time follow its size, so it gets no more than an engine decodes at once.
+        size = min(size, max(1, self._config.rollout.max_sequences // len(groups[0].completions)))
 
         async def score(part: Sequence[GroupRecord]) -> list[Ref[ReferenceScores]]:
             call = remote_call(ReferenceActor.score, *(fetched_on_arrival(group.ref) for group in part))

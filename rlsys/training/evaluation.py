@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlsys.cluster.actors import Published
 from rlsys.cluster.remote import store
 from rlsys.cluster.roles import ROLLOUT
+from rlsys.cluster.weight_sync import Published
 from rlsys.cluster.workers import Workers
 from rlsys.training.collection import generate, work_units
 from rlsys.training.plan import Plan

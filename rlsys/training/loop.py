@@ -39,6 +39,7 @@ class Loop:
         self._schedule = Schedule.of(plan.config, plan.parent)
         self._collector = Collector(plan, workers)
         self._learners = Learners(plan.config, workers.ranks)
+        self._weights = self._learners.weights
         self._evaluator = Evaluator(plan, workers)
         self._in_flight: dict[int, asyncio.Task[Batch]] = {}
 
@@ -77,7 +78,7 @@ class Loop:
             with watch.phase("learn"):
                 learned, advantages = await self._learners.train(batch)
             with watch.phase("publish"):
-                await self._learners.keep_only(self._schedule.needed(step))
+                await self._weights.keep_only(self._schedule.needed(step))
         self._recorder.batch(step, batch, advantages)
         held_out = {}
         try:
@@ -104,7 +105,7 @@ class Loop:
         with self._progress.phase("start"):
             if resumed:
                 await self._learners.restore(resumed)
-            await self._learners.keep_only(self._schedule.needed(step))
+            await self._weights.keep_only(self._schedule.needed(step))
         is_new = not (resumed and resumed.log_sizes[METRICS])  # a run with a parent begins at a checkpoint too
         if is_new and self._plan.held_out:
             watch = Stopwatch()
@@ -120,14 +121,14 @@ class Loop:
                 if self._schedule.supervised:
                     self._in_flight[batch] = asyncio.create_task(self._collector.demonstrate(batch))
                 elif batch not in self._in_flight:
-                    weights = await self._learners.publish(self._schedule.version(batch))
+                    weights = await self._weights.publish(self._schedule.version(batch))
                     self._in_flight[batch] = asyncio.create_task(self._collector.collect(batch, weights))
 
     async def _evaluate(self, step: int, watch: Stopwatch) -> dict[str, Any]:
         if not self._plan.held_out:
             return {}
         with watch.phase("eval"), self._progress.phase("eval", step):
-            groups = await self._from_pools(self._evaluator.evaluate(await self._learners.publish(step), step))
+            groups = await self._from_pools(self._evaluator.evaluate(await self._weights.publish(step), step))
             with_targets = (prompt for prompt in self._plan.held_out if prompt.target is not None)
             targets = [demonstrate(self._plan.config, prompt, step) for prompt in with_targets]
             loss = {"eval/loss": await self._learners.loss(targets)} if targets else {}

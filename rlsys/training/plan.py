@@ -22,7 +22,7 @@ from rlsys.rollout.agents.dialogues import check_environment
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.forks import continued_run, fork_identity, with_inherited_reference
 from rlsys.runs.identity import Parent, accepted_edits, differences, mendable_inputs, run_identity
-from rlsys.runs.migration import READER_VERSION, with_stored_defaults
+from rlsys.runs.migration import READER_VERSION, with_lora_experts, with_stored_defaults
 from rlsys.trajectory import Prompt
 from rlsys.utils.model_files import (
     hub_commit,
@@ -75,6 +75,8 @@ def make_plan(config: Config) -> Plan:
     config = _with_commits(config, continued_run(config))
     binding = run_folder.identity_to_match(config)
     config = with_pass_of(with_stored_defaults(config, binding))
+    parent = (continued_run(config).record() or {}).get("identity", {}) if config.run.from_ else {}
+    config = with_lora_experts(config, binding or parent)
     models = {key: locate_model(path, key, config.model.revisions) for key, path in _models(config).items()}
     for key, files in models.items():
         refuse_quantised_tensors(files, key)

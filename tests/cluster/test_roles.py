@@ -10,19 +10,19 @@ from rlsys.config import schema
 
 PLANTED = """
 from pathlib import Path
-from rlsys.cluster.actors import LearnerActor, Published, ReferenceActor, RolloutActor
+from rlsys.cluster.actors import LearnerActor, ReferenceActor, RolloutActor
 from rlsys.cluster.pool import Label
 from rlsys.cluster.remote import fetched_on_arrival, remote_call
 from rlsys.cluster.roles import REFERENCE, ROLLOUT, Role
 from rlsys.cluster.workers import Workers
 from rlsys.trajectory import GroupRecord, Request
 
-async def calls(workers: Workers, requests: list[Request], weights: Published, group: GroupRecord) -> None:
-    generate = remote_call(RolloutActor.generate, requests, weights, evaluation=False)
+async def calls(workers: Workers, requests: list[Request], group: GroupRecord) -> None:
+    generate = remote_call(RolloutActor.generate, requests, evaluation=False)
     await workers.pool(ROLLOUT).produce(generate, 2, Label(""))
-    remote_call(RolloutActor.generate, weights, weights, False)  # wrong: an argument's type
-    remote_call(RolloutActor.generate, requests, weights)  # wrong: an argument is missing
-    remote_call(RolloutActor.generate, requests, weights, False, greedy=True)  # wrong: no such argument
+    remote_call(RolloutActor.generate, group, False)  # wrong: an argument's type
+    remote_call(RolloutActor.generate, requests)  # wrong: an argument is missing
+    remote_call(RolloutActor.generate, requests, False, greedy=True)  # wrong: no such argument
     await workers.pool(REFERENCE).produce(generate, 2, Label(""))  # wrong: another role's method
 
     score = remote_call(ReferenceActor.score, fetched_on_arrival(group.ref))

@@ -20,8 +20,7 @@ from rlsys.doctor.checks import Check, CheckProcess, Result, attempt
 from rlsys.doctor.examination import Examination
 from rlsys.model import head
 from rlsys.model.tree import blockwise_attention as tree_attention
-from rlsys.rollout.engines.torch.pooled_decoder import PooledDecoder
-from rlsys.rollout.engines.torch.shared_decoder import SharedDecoder
+from rlsys.rollout.engines.torch.cached_decoder import CachedDecoder
 
 
 def outcome(function, *arguments):
@@ -166,8 +165,7 @@ def slightly_wrong(function):
         ("attention", tree_attention, "_FLASH_BACKWARD", "the gradient of model."),
         ("attention", tree_attention, "_FLASH", "differ"),
         ("head", head, "linear", "the loss"),
-        ("decoders", SharedDecoder, "attend", "log-probabilities of sampling"),
-        ("decoders", PooledDecoder, "attend", "log-probabilities of beams"),
+        ("decoders", CachedDecoder, "attend", "log-probabilities of sampling"),
     ],
 )
 def test_a_kernel_with_wrong_numbers(monkeypatch, kernel, owner, name, cause):

@@ -3,11 +3,8 @@
 import pytest
 import torch
 
-from rlsys.rollout.engines.torch.decoders import growing_decoder
-from rlsys.rollout.proposers.candidates import Candidates
-from rlsys.rollout.proposers.sampling import Sampler
 from rlsys.rollout.worker import RolloutWorker
-from tests import gpu_checks, tiny
+from tests import gpu_checks, plain, tiny
 
 
 @pytest.fixture(autouse=True)
@@ -31,27 +28,16 @@ def test_compiled_head(monkeypatch, divergence, entropy):
     gpu_checks.compiled_head_is_the_plain_loss("cuda", divergence, entropy, monkeypatch)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
-def test_sampling_ahead(tmp_path, monkeypatch, architecture):
-    gpu_checks.sampling_ahead_of_the_host_changes_nothing(tiny.write_model(tmp_path, architecture), monkeypatch)
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_5"])
+def test_fused_attention_with_sinks_and_beside_recurrent_layers(tmp_path, architecture):
+    gpu_checks.fused_attention_is_the_plain_model(tiny.write_converted_model(tmp_path, architecture))
 
 
-@torch.inference_mode()
-def test_a_decode_step_never_waits_for_the_gpu(tmp_path):
-    config = gpu_checks.config_for(tiny.write_model(tmp_path), top_p=0.9)
-    policy = RolloutWorker(config).engine.policy
-    sampler = Sampler([0, 1], 4, 8, config.rollout, greedy=False)
-    decoder = growing_decoder(policy, [request.tokens for request in tiny.requests(2)], 4, 4096)
-    rows = Candidates(sampler, 2, 8)
-    (head,) = policy.heads(1.0).values()
-    hidden = decoder.start()
-    try:
-        for _ in range(8):
-            hidden = decoder.extend(rows.run_ahead(sampler.draw, policy.token_logits(head, hidden), [tiny.EOS]))
-            torch.cuda.set_sync_debug_mode("error")  # after the first step, which uploads the random numbers
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert hidden.isfinite().all()
+@pytest.mark.parametrize("architecture", tiny.FAMILIES)
+def test_decoding(tmp_path, architecture):
+    folder = tiny.write_converted_model(tmp_path, architecture)
+    worker = RolloutWorker(gpu_checks.config_for(folder, group_size=4, max_new_tokens=20, max_sequences=8))
+    plain.assert_scored_as(plain.load(folder), worker.generate(tiny.requests(4)), tolerance=1e-3)
 
 
 def test_an_offloaded_worker_frees_the_gpu(tmp_path):

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +15,8 @@ from rlsys import kinds
 from rlsys.data.dataset import Dataset
 from rlsys.kinds.base import Kind
 from rlsys.model.policy import Policy
+from rlsys.rollout.candidates import Candidate
 from rlsys.rollout.diagnostics import diagnose
-from rlsys.rollout.engines.torch.decoders import growing_decoder
-from rlsys.rollout.proposers.candidates import Candidates
 from rlsys.trajectory import VISUAL, Group, Prompt, Segment, Trajectory
 
 COLOURS = 3
@@ -40,8 +39,8 @@ class Painter(Kind):
     def make_policy(self, model, folder):
         return PainterPolicy(model)
 
-    def torch_loop(self, policy):
-        return PaintingLoop(policy)
+    def trajectory_format(self):
+        return PaintingFormat()
 
     def pixel_decoder(self):
         return lambda request, group: [
@@ -80,20 +79,24 @@ class PainterPolicy(Policy):
         shutil.copy(source / Painter.settings_file, folder)
 
 
-@dataclass
-class PaintingLoop:
-    policy: Policy
+class Painting(Candidate):
+    kind = VISUAL
 
-    def generate(self, requests, params):
-        proposer = params.proposer(requests, 1)
-        rows = Candidates(proposer, len(requests), 1)
-        hidden = growing_decoder(self.policy, [request.tokens for request in requests], proposer.width, 64).start()
-        rows.grow(params.logits(self.policy)(hidden))
-        groups = []
-        for request, members in zip(requests, proposer.results()[0], strict=True):
-            painted = [Trajectory((Segment.continuing(request.tokens, VISUAL, *rows.written(row)),)) for row in members]
-            groups.append(Group(tuple(painted), diagnose(painted, None, frames=False)))
-        return groups
+    def take(self, choices, logprobs):
+        self.segment = Segment.continuing(self.prefix, VISUAL, np.array(choices), np.array(logprobs, np.float32))
+        self.is_done = True
+
+
+class PaintingFormat:
+    def start(self, request):
+        return Painting(request.tokens)
+
+    def most_added(self, request):
+        return 0
+
+    def group(self, request, candidates, lineage):
+        painted = [Trajectory((candidate.segment,)) for candidate in candidates]
+        return Group(tuple(painted), diagnose(painted, None, frames=False))
 
 
 def right_colour(pixel, wanted):

@@ -64,8 +64,9 @@ def compare_with_whole_model(config, rendezvous=None, rows=slice(None)):
         ("qwen2_vl", ["model.train_vision=true", "rollout.proposer=grouped_beam"], None),
         ("qwen2_vl", ["model.share_prefixes=false"], "is false"),
         ("qwen2_vl", ["algorithm={name: sft, reference: {beta: 0}}"], None),
-        ("qwen3_vl", ["model.train_vision=true"], None),
-        ("gemma3", ["model.train_vision=true"], "attend in a pattern of their own"),
+        ("qwen3_vl", ["model.train_vision=true", "model.micro_batch_tokens=20"], None),
+        ("gemma3", ["model.train_vision=true", "model.micro_batch_tokens=5"], None),
+        ("qwen3_5", ["model.micro_batch_tokens=20"], None),
     ],
 )
 def test_log_probabilities_and_gradients_are_the_whole_models(configure_seeing, architecture, overrides, separate):
@@ -81,7 +82,7 @@ def test_log_probabilities_and_gradients_are_the_whole_models(configure_seeing, 
 def test_the_probe_with_an_image_passes_in_bf16_and_leaves_a_model_that_runs_in_bf16(configure_seeing, architecture):
     plan = make_plan(configure_seeing(architecture, "model.precision=bf16"))
     rollout = RolloutWorker(plan.config)
-    assert rollout.engine.policy.shares_prefixes == (architecture != "gemma3")
+    assert rollout.engine.policy.shares_prefixes
     assert rollout.generate(requests_for(plan.train[:1]))[0].trajectories
 
 
@@ -122,7 +123,7 @@ def test_the_image_token_is_never_proposed_and_does_no_harm_as_an_input(configur
     job = LocalJob(plan.config)
     (group,) = job.rollout.generate(requests_for(plan.train[:1]))
     chosen = {token for trajectory in group.trajectories for token in trajectory.ids()}
-    (placeholder,) = job.rollout.engine.loop.completions.tokenizer.banned_ids
+    (placeholder,) = job.rollout.engine.format.completions.tokenizer.banned_ids
     assert placeholder not in chosen and len(chosen) > 20
     segment = replace(
         tiny.completion(plan.train[0].tokens, [placeholder, 3]).segments[0],

@@ -25,7 +25,7 @@ def traced(monkeypatch):
     compiling.compiled.cache_clear()
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss"])
 def test_fused_attention(traced, model, architecture):
     gpu_checks.fused_attention_is_the_plain_model(model(architecture))
 
@@ -71,8 +71,3 @@ def test_more_graphs_than_torch_allows_by_default(traced):
 
     for scale in np.arange(torch._dynamo.config.recompile_limit + 1) + 0.5:
         assert compiling.compiled(scaled)(torch.ones(()), float(scale)) == scale
-
-
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
-def test_sampling_ahead(model, monkeypatch, architecture):
-    gpu_checks.sampling_ahead_of_the_host_changes_nothing(model(architecture), monkeypatch)

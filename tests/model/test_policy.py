@@ -8,10 +8,13 @@ from rlsys.config.schema import Config, ModelConfig
 from rlsys.model.loading import load_policy, read_policy
 from rlsys.model.probes import Float32Arithmetic, probe
 from rlsys.model.tree import blockwise_attention as tree_attention
+from rlsys.model.tree.packing import Direction
 from rlsys.objectives import score_logits
 from rlsys.trajectory import TEXT
 from tests import plain, tiny
 from tests.model.test_head import PeakMemory
+
+EVERY_ARCHITECTURE = [*tiny.ARCHITECTURES, *tiny.FAMILIES, *tiny.SEPARATE]
 
 
 def trajectories():
@@ -25,7 +28,8 @@ def trajectories():
 def score(policy, budget, mix):
     packed, head = policy.pack(trajectories(), budget), policy.heads(0.7)[TEXT]
     logprobs = torch.zeros(len(packed.tables[TEXT]))
-    for micro in packed.micro_batches:
+    losses = {}
+    for direction, micro in packed.schedule():
         rows = micro.rows[TEXT]
 
         def chunk_loss(chunk, logits, rows=rows):
@@ -33,18 +37,23 @@ def score(policy, budget, mix):
             logprobs[rows[chunk]] = scores.detach()
             return (scores * mix[rows[chunk]]).sum()
 
-        head.loss(policy(micro.tree)[micro.nodes[TEXT]], chunk_loss).backward()
+        if direction is Direction.FORWARD:
+            losses[micro] = head.loss(policy(micro.tree, micro.link)[micro.nodes[TEXT]], chunk_loss)
+        else:
+            losses.pop(micro).backward()
+            micro.link.release()
     return logprobs
 
 
-@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, *tiny.SEPARATE])
-@pytest.mark.parametrize(("budget", "recompute"), [(4096, False), (24, True)])
+@pytest.mark.parametrize("architecture", EVERY_ARCHITECTURE)
+@pytest.mark.parametrize(("budget", "recompute"), [(4096, False), (12, True)])
 def test_log_probabilities_and_gradients_are_the_plain_forward_passs(
     model, monkeypatch, architecture, budget, recompute
 ):
     monkeypatch.setitem(tree_attention._BLOCK, "cpu", 7)
-    policy, stock = load_policy(Config(model=ModelConfig(str(model(architecture))))), plain.load(model(architecture))
-    assert policy.shares_prefixes == (architecture in tiny.ARCHITECTURES), policy.separate_because
+    policy = load_policy(Config(model=ModelConfig(str(model(architecture)), "text")))
+    stock = plain.load(model(architecture))
+    assert policy.shares_prefixes == (architecture not in tiny.SEPARATE), policy.separate_because
     if recompute:
         policy.checkpoint_activations()
     expected = torch.cat([plain.forward(stock, trajectory, 0.7)[1] for trajectory in trajectories()]).float()
@@ -99,11 +108,11 @@ def test_slight_mixing_outside_attention_is_noticed(model, monkeypatch, precisio
     assert "differ" in load_policy(Config(model=ModelConfig(str(model()), precision=precision))).separate_because
 
 
-@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, *tiny.SEPARATE])
+@pytest.mark.parametrize("architecture", EVERY_ARCHITECTURE)
 def test_probes_judge_a_bf16_model_as_in_float32_and_leave_it_as_it_was(model, architecture):
-    config = Config(model=ModelConfig(str(model(architecture)), precision="bf16"))
+    config = Config(model=ModelConfig(str(model(architecture)), "text", "bf16"))
     policy, stored = load_policy(config), read_policy(config, torch.bfloat16)
-    assert policy.shares_prefixes == (architecture in tiny.ARCHITECTURES), policy.separate_because
+    assert policy.shares_prefixes == (architecture not in tiny.SEPARATE), policy.separate_because
     for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
         torch.testing.assert_close(dict(tensors(policy)), dict(tensors(stored)), rtol=0, atol=0)
 

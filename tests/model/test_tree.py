@@ -1,12 +1,15 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rlsys.model.tree.blockwise_attention import TreeAttention
 from rlsys.model.tree.packing import PackedBatch
-from rlsys.model.tree.prefix_tree import PrefixTree, split_by_budget
+from rlsys.model.tree.prefix_tree import PrefixTree
+from rlsys.model.tree.splitting import split_separate, split_sharing
 from rlsys.trajectory import TEXT, VISUAL, Segment, Steps, Trajectory
+from tests import tiny
 
 CPU = torch.device("cpu")
 # Few and far-apart ids, so that prefixes are common; negative ones stand for inputs that are not tokens.
@@ -27,14 +30,34 @@ def test_every_distinct_prefix_is_one_node(sequences):
             assert (j <= i < tree.ends[j]) == (longer[: len(shorter)] == shorter)
 
 
-@given(sequences, st.integers(1, 20), st.booleans())
-def test_splitting_keeps_to_the_budget_and_loses_nothing(sequences, budget, share):
-    sets = split_by_budget(sequences, budget, share=share)
-    assert sorted(index for members in sets for index in members) == list(range(len(sequences)))
-    for members in sets:
-        own = [sequences[index] for index in members]
-        longest = max(map(len, own))
-        assert (len(PrefixTree.build(own)) if share else len(own) * longest) <= max(budget, longest)
+@given(sequences, st.integers(1, 20))
+def test_passes_keep_to_the_budget_and_compute_each_distinct_prefix_once(sequences, budget):
+    computed = []
+    for planned in split_sharing(sequences, budget):
+        own = [tuple(sequences[index][: planned.stop]) for index in planned.members]
+        prefixes = {sequence[:length] for sequence in own for length in range(planned.start + 1, len(sequence) + 1)}
+        is_unbranched = len(prefixes) == max(map(len, own)) - planned.start
+        assert len(prefixes) <= max(budget - planned.start, budget // 2) or is_unbranched
+        assert not planned.start or max(own, key=len)[: planned.start] in computed
+        computed += prefixes
+    assert sorted(computed) == sorted({tuple(own[: at + 1]) for own in sequences for at in range(len(own))})
+
+
+@given(sequences, st.integers(1, 20))
+def test_separate_sequences_keep_to_the_budget_with_their_padding(sequences, budget):
+    passes = split_separate(sequences, budget)
+    assert sorted(index for planned in passes for index in planned.members) == list(range(len(sequences)))
+    for planned in passes:
+        longest = max(len(sequences[index]) for index in planned.members)
+        assert len(planned.members) * longest <= max(budget, longest)
+
+
+@pytest.mark.parametrize(("prompt", "sizes"), [(4000, [4000, 2048]), (100, [3940, 3940, 612])])
+def test_a_long_prompt_has_a_pass_of_its_own_and_a_short_one_is_repeated(prompt, sizes):
+    samples = 8 if prompt == 4000 else 32
+    group = [tiny.completion([0] * prompt, [first] * 257) for first in range(1, samples + 1)]
+    packed = PackedBatch(group, {TEXT: 1}, 4096, share=True, device=CPU)
+    assert [micro.tokens for micro in packed.micro_batches] == sizes
 
 
 def test_attention_work_grows_with_the_tree_and_not_with_its_square():
@@ -61,10 +84,10 @@ def test_packing_carries_bits_and_several_segments():
     text, visual = packed.tables[TEXT], packed.tables[VISUAL]
     assert text.owners.tolist() == [0, 0, 2, 2, 2, 2] and text.places.tolist() == [0, 3, 0, 1, 2, 3]
     assert visual.places.tolist() == [1, 2] and visual.choices.shape == (2, 8)
-    assert len(packed.micro_batches) == 2
+    assert len(packed.micro_batches) == 3  # what all share, and two continuations
     for kind, inputs in ((TEXT, [5, 7, 11, 9, 10, 9]), (VISUAL, [6, -1])):
         seen = {
-            row: micro.tree.tokens[node]
+            row: micro.tree.tokens[micro.link.start + node]
             for micro in packed.micro_batches
             for row, node in zip(micro.rows[kind].tolist(), micro.nodes[kind].tolist(), strict=True)
         }

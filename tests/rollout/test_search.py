@@ -8,7 +8,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from rlsys import RunError
-from rlsys.rollout.engines.torch import pooled_decoder
+from rlsys.rollout.engines.torch import cached_decoder
+from rlsys.rollout.engines.torch.decoder import Arrival
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.trajectory import VISUAL
 from tests import plain, plain_search, tiny, worlds
@@ -46,13 +47,13 @@ def assert_same(group, beams, kind):
     seed=st.integers(0, 1000),
 )
 def test_grouped_search_agrees_with_an_uncached_one(world, architecture, shape, search, recent, budget, spare, seed):
-    """Several scenes at once; windowed and capped attention; a stock cache; pools that fill up and close their gaps."""
+    """Several scenes at once; windowed and capped attention; a stock cache; a cache that fills up and is collected."""
     (groups, beams, penalty), folder, scenes = search, world(architecture), worlds.scenes(*shape, seed)
     rollout = {"group_size": groups, "beams": beams, "diversity_penalty": penalty, "temperature": 0.8}
     config = worlds.bare_config(folder, recent=recent, proposer="grouped_beam", **rollout)
     config.model.micro_batch_tokens = budget
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pooled_decoder, "_SPARE_TOKENS", spare)
+        patch.setattr(cached_decoder, "_SPARE_TOKENS", spare)
         found = RolloutWorker(config, pixels=False).generate(worlds.requests(scenes))
     for scene, group in zip(scenes, found, strict=True):
         state, parents, margin = plain_video_search(
@@ -113,24 +114,23 @@ def test_only_new_and_distinct_tokens_are_computed(world):
 
 @torch.inference_mode()
 def test_a_reorder_moves_no_key_and_a_prompt_is_held_once(world):
-    policy = RolloutWorker(worlds.bare_config(world()), pixels=False).engine.policy
-    decoder = pooled_decoder.PooledDecoder(policy, [np.arange(12)], 4, 4096, [None])
-    decoder.start()
-    decoder.advance(np.arange(4), np.arange(4))
-    pools = [pool for pair in decoder._pools.values() for pool in pair]
-    before = [pool.clone() for pool in pools]
-    decoder.advance(np.array([3, 3, 0, 1]), np.arange(4))
-    assert [id(pool) for pair in decoder._pools.values() for pool in pair] == list(map(id, pools))
-    for old, new in zip(before, pools, strict=True):
-        assert (old != new).any(-1).any(1)[0].nonzero()[:, 0].tolist() == [16, 17, 18, 19]
+    decoder = RolloutWorker(worlds.bare_config(world()), pixels=False).engine.decoder
+    assert decoder.join([Arrival([np.arange(16)] * 4)]) == [16]
+    decoder.advance(np.arange(4))
+    pools = [pool for pair in decoder.cache.pools.values() for pool in pair]
+    before = [pool[:21].clone() for pool in pools]  # the padding, the prompt, and a token of each row
+    decoder.select(np.array([3, 3, 0, 1]))
+    decoder.advance(np.arange(4))
+    assert [id(pool) for pair in decoder.cache.pools.values() for pool in pair] == list(map(id, pools))
+    assert all(len(new) == 25 and torch.equal(old, new[:21]) for old, new in zip(before, pools, strict=True))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "bloom", "mamba"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "qwen3_5", "bloom", "mamba"])
 @pytest.mark.parametrize(("proposer", "groups", "beams"), [("grouped_beam", 3, 2), ("beam", 1, 6)])
 def test_text_beams_that_end_stop_growing_and_keep_their_score(configure, model, architecture, proposer, groups, beams):
     rollout = f"proposer: {proposer}, group_size: 3, diversity_penalty: 2, min_new_tokens: 1, max_new_tokens: 7"
-    worker = RolloutWorker(configure(f"model.path={model(architecture)}", f"rollout={{{rollout}}}"))
-    ends = worker.engine.loop.completions.tokenizer.end_ids = [1, 4, 9, 12]
+    worker = RolloutWorker(configure(f"model={{path: {model(architecture)}, kind: text}}", f"rollout={{{rollout}}}"))
+    ends = worker.engine.format.completions.tokenizer.end_ids = [1, 4, 9, 12]
     requests, lengths = tiny.requests(5), set()
     for request, group in zip(requests, worker.generate(requests), strict=True):
 

@@ -15,29 +15,18 @@ def trajectories(groups):
     return [trajectory for group in groups for trajectory in group.trajectories]
 
 
-def assert_scored_as(stock, groups, temperature=1.0):
-    for trajectory in trajectories(groups):
-        expected = plain.forward(stock, trajectory, temperature)[1].detach()
-        np.testing.assert_allclose(trajectory.segments[0].steps["text"].logprobs[:, 0], expected, atol=2e-4)
-
-
-@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, *tiny.SEPARATE])
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, *tiny.FAMILIES, *tiny.SEPARATE])
 def test_recorded_log_probabilities_are_the_models_own(configure, model, monkeypatch, architecture):
-    """With rows that leave at different times, prefill in several passes, and settings that shape the proposal."""
+    """With rows that join and leave, prefill in several passes, and settings that shape the proposal."""
     config = configure(
-        f"model={{path: {model(architecture)}, micro_batch_tokens: 16}}",
-        "rollout={temperature: 0.6, top_p: 0.95, top_k: 12, min_new_tokens: 2, max_new_tokens: 40}",
+        f"model={{path: {model(architecture)}, kind: text, micro_batch_tokens: 7}}",
+        "rollout={temperature: 0.6, top_p: 0.95, top_k: 12, min_new_tokens: 2, max_new_tokens: 40, max_sequences: 12}",
     )
     worker = RolloutWorker(config)
-    worker.engine.loop.completions.tokenizer.end_ids = [
-        1,
-        4,
-        9,
-        12,
-    ]  # often enough for every architecture's random weights
-    groups = worker.generate(tiny.requests(8))
+    worker.engine.format.completions.tokenizer.end_ids = [1, 4, 9, 12]  # so that any random weights end often
+    groups = worker.generate(tiny.requests(6))
     assert len({trajectory.count() for trajectory in trajectories(groups)}) > 2
-    assert_scored_as(plain.load(model(architecture)), groups, 0.6)
+    plain.assert_scored_as(plain.load(model(architecture)), groups, 0.6)
 
 
 def test_greedy_evaluation_is_transformers_own(configure, model):
@@ -106,7 +95,7 @@ def test_new_weights_give_what_a_fresh_model_gives(configure, model):
     worker.load(7, [bucket])
     groups = worker.generate(tiny.requests(2))
     assert groups[0].version == 7
-    assert_scored_as(other, groups)
+    plain.assert_scored_as(other, groups)
     with pytest.raises(RunError, match="lack 1 of"):
         worker.load(8, [dict(list(bucket.items())[1:])])
     worker.load(9, [{name: array * np.nan for name, array in bucket.items()}])

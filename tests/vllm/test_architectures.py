@@ -1,13 +1,16 @@
-"""Models whose files, which vLLM reads, hold other names and tensors than the policy's parameters."""
+"""The manual's families. Their files, which vLLM reads, may hold other names and tensors than a policy's parameters."""
 
 import numpy as np
 import pytest
 import torch
 
+from rlsys.learner.storage import export_model
 from rlsys.model.loading import read_policy
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.utils.tensors import to_array
 from tests import plain, tiny
+from tests.families import FAMILIES
+from tests.kinds.test_vision_language import compare_with_whole_model
 from tests.vllm.conftest import VLLM
 
 
@@ -19,20 +22,24 @@ def gap(model, groups):
     return np.abs(sampled - expected).max()
 
 
+RUNNABLE = {family.architecture: family.vllm for family in FAMILIES if family.vllm}
+
+
 @pytest.mark.parametrize(
-    ("architecture", "precision", "rank"),
+    ("architecture", "lora"),
     [
-        ("glm4_moe", "fp32", 0),
-        ("deepseek_v3", "fp32", 0),
-        ("qwen3_5", "bf16", 0),  # vLLM's CPU build has linear attention only in bf16
-        ("qwen3_5", "bf16", 8),
+        *((architecture, "{rank: 0}") for architecture in RUNNABLE),
+        ("qwen3_5", "{rank: 8}"),
+        ("qwen3_moe", "{rank: 8, experts: true}"),
     ],
 )
-def test_log_probabilities_are_those_of_transformers_after_each_sync(
-    configure, tmp_path, architecture, precision, rank
+def test_an_export_loads_and_has_the_log_probabilities_of_transformers_after_each_sync(
+    configure, model, tmp_path, architecture, lora
 ):
-    folder = tiny.write_converted_model(tmp_path / "model", architecture)
-    config = configure(f"model={{path: {folder}, kind: text, precision: {precision}}}", f"lora.rank={rank}", *VLLM)
+    folder, precision = tmp_path / "export", RUNNABLE[architecture]
+    export_model(configure(f"model={{path: {model(architecture)}, kind: text}}"), None, folder)
+    folder = folder if lora == "{rank: 0}" else model(architecture)
+    config = configure(f"model={{path: {folder}, kind: text, precision: {precision}}}", f"lora={lora}", *VLLM)
     tolerance = {"fp32": 1e-3, "bf16": 0.1}[precision]
     worker, policy = RolloutWorker(config), read_policy(config, torch.float32)
     groups = worker.generate(tiny.requests(2))
@@ -45,3 +52,10 @@ def test_log_probabilities_are_those_of_transformers_after_each_sync(
         worker.load(version, [{name: to_array(parameter.detach())} for name, parameter in trained.items()])
         groups = worker.generate(tiny.requests(2))
         assert gap(policy.model, groups) < tolerance
+
+
+@pytest.mark.parametrize("architecture", ["gemma4", "gemma4_small"])
+def test_gemma_4_shares_prefixes_with_images(configure_seeing, architecture):
+    """On the torch engine. It is here because its processor needs torchvision, which only this environment has."""
+    job, _ = compare_with_whole_model(configure_seeing(architecture, "model.micro_batch_tokens=50"))
+    assert job.rollout.engine.policy.shares_prefixes

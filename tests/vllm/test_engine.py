@@ -1,5 +1,6 @@
 """A real vLLM beside the learner, in one process."""
 
+import asyncio
 from collections import Counter
 from dataclasses import replace
 
@@ -9,11 +10,13 @@ import torch
 
 from rlsys import InputError, RunError
 from rlsys.model import weights
+from rlsys.rollout.proposers.params import SamplingParams
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.training.plan import make_plan
 from rlsys.trajectory import Request
 from tests import games, plain, seeing, tiny, worlds
 from tests.local import LocalJob, random_rewards, requests_for
+from tests.rollout.test_serving import after, episode, run
 from tests.vllm.conftest import VLLM, WIDE
 
 SHAPED = "rollout={temperature: 0.6, top_p: 0.8, top_k: 9, min_new_tokens: 2, max_new_tokens: 12}"
@@ -107,6 +110,23 @@ def test_completions_end_by_the_same_rules_and_follow_their_seeds(configure_vllm
     assert ids[0] == ids[1] != ids[2] and alone.diagnostics["unique_trajectories"] > 24
     answers = worker.engine.llm.generate({"prompt_token_ids": requests[0].tokens.tolist()}, use_tqdm=False)
     assert answers[0].num_cached_tokens == 64
+
+
+def test_requests_join_and_leave_between_tokens_each_with_its_temperature(configure_vllm):
+    config = configure_vllm("rollout={min_new_tokens: 12, max_new_tokens: 12}")
+    engine, requests, temperatures = RolloutWorker(config).engine, long_requests(4), [0.5, 2.0, 0.0, 1.0]
+    step, in_flight = engine.llm.llm_engine.step, []
+    engine.llm.llm_engine.step = lambda: in_flight.append(engine.llm.llm_engine.get_num_unfinished_requests()) or step()
+    calls = [engine.generate(one, SamplingParams(2, heat)) for one, heat in zip(requests, temperatures, strict=True)]
+    left = asyncio.wait_for(engine.generate(requests[0], SamplingParams(3)), 1e-3)
+    too_long = engine.generate(Request("long", np.full(600, 5), 0), SamplingParams(1))
+    *groups, cancelled, refused = run(*(after(2 * at, call) for at, call in enumerate(calls)), left, too_long)
+    assert isinstance(cancelled, TimeoutError) and "vLLM refuses prompt 'long'" in str(refused)
+    assert 8 in in_flight and in_flight[-1] == 2 and not engine.llm.llm_engine.has_unfinished_requests()
+    for group, temperature in zip(groups, temperatures, strict=True):
+        plain.assert_scored_as(plain.load(config.model.path), [group], temperature or 1, tolerance=1e-3)
+    (turns,) = run(episode(engine, 0, prompt=requests[1].tokens))
+    assert [turn.prefilled for turn in turns] == [72 - 64, 85 - 64, 98 - 96]  # its cache has whole blocks of 32
 
 
 def test_turns(configure_vllm, tmp_path):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rlsys.data.dataset import Dataset
     from rlsys.data.tables.table import Row
     from rlsys.model.policy import Policy
-    from rlsys.rollout.proposers.params import TokenLoop
+    from rlsys.rollout.candidates import TrajectoryFormat
     from rlsys.trajectory import Group, Pixels, Prompt
 
 
@@ -95,17 +95,17 @@ class Interleaved(Kind):
 
         return InterleavedPolicy(model, self.config.interleaved, folder)
 
-    def torch_loop(self, policy: Policy) -> TokenLoop:
+    def trajectory_format(self) -> TrajectoryFormat[Any]:
         from rlsys.kinds.interleaved.codec import BitCodec
         from rlsys.kinds.interleaved.policy import image_rule
-        from rlsys.kinds.interleaved.rollout import InterleavedLoop
+        from rlsys.kinds.interleaved.rollout import InterleavedFormat
         from rlsys.rollout.completions import Completions
 
         config = self.config
         completions = Completions(self.load_tokenizer(), config.rollout)
         codec = BitCodec(config.interleaved, config.model.folder())
         rule = image_rule(config.interleaved, completions.tokenizer)
-        return InterleavedLoop(policy, completions, config.model.micro_batch_tokens, rule, codec)
+        return InterleavedFormat(completions, rule, codec)
 
     def reward_arguments(self, prompt: Prompt, group: Group, context: Any) -> dict[str, list[Any]]:
         from rlsys.rewards.arguments import read_only

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlsys.model.tree.prefix_tree import content_ids, content_key, keys_and_rows
+from rlsys.model.tree.prefix_tree import content_ids, content_key
 from rlsys.trajectory import TEXT, VISUAL, Segment, Steps
 
 
@@ -68,11 +68,6 @@ class Transcript:
     def written(self) -> list[int]:
         """Returns the input ids after the prompt."""
         return self.inputs[self._start :]
-
-    def newest_content(self) -> list[tuple[int, np.ndarray]]:
-        """Returns the content key and bits of the last input if it is an image step, and otherwise an empty list."""
-        keys = keys_and_rows(np.array(self.inputs[-1:]))[0].tolist() if self.inputs[-1] < 0 else []
-        return [(key, self.contents[key]) for key in keys]
 
     def images(self) -> np.ndarray:
         """Returns the bits of the finished images, [images, steps, bits]."""

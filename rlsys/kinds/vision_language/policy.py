@@ -16,6 +16,7 @@ from rlsys.errors import InputError
 from rlsys.kinds.vision_language import tower
 from rlsys.kinds.vision_language.processor import Processor
 from rlsys.model.policy import Policy
+from rlsys.model.tree.kept_prefix import Link
 from rlsys.model.tree.prefix_tree import PrefixTree, keys_and_rows
 from rlsys.trajectory import Picture
 from rlsys.utils.tensors import to_array, to_tensor
@@ -50,6 +51,12 @@ class VisionLanguagePolicy(Policy):
     def text_model(self) -> Any:
         return self.model.get_decoder()
 
+    @property
+    def has_layer_embeddings(self) -> bool:
+        """Whether each layer embeds the tokens once more, as in the small models of Gemma 4."""
+        config = self.text_model.config
+        return config.model_type == "gemma4_text" and bool(config.hidden_size_per_layer_input)
+
     def move(self, device: torch.device) -> None:
         super().move(device)
         for child in self._tower.values():
@@ -77,13 +84,13 @@ class VisionLanguagePolicy(Policy):
         features = self._features[picture.key]
         return replace(picture, source=b"", features=(to_array(features.rows), features.places))
 
-    def forward(self, tree: PrefixTree) -> Tensor:
+    def forward(self, tree: PrefixTree, link: Link | None = None) -> Tensor:
         if not self._trains_tower or tree.contents:
-            return super().forward(tree)
+            return super().forward(tree, link)
         # Every rank must run the tower in every pass, and give its parameters a gradient.
         trial = tower.trial_picture()
         unused = tower.encode(self.model, self.processor, [trial])[0].rows
-        return super().forward(tree) + 0 * unused.sum()
+        return super().forward(tree, link) + 0 * unused.sum()
 
     def positions(self, tree: PrefixTree) -> np.ndarray:
         placed = self._image_offsets(tree.tokens)
@@ -115,6 +122,9 @@ class VisionLanguagePolicy(Policy):
             embeds = embeds.index_put((is_image,), first)
             if deeper:
                 inputs |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": deeper}
+        if self.has_layer_embeddings:
+            tokens = ids.masked_fill(is_image, self.text_model.config.pad_token_id)
+            inputs["per_layer_inputs"] = self.text_model.get_per_layer_inputs(tokens, None)
         return self.text_model(inputs_embeds=embeds, **inputs)
 
     def save(self, folder: Path, source: Path) -> None:

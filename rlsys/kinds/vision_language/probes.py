@@ -13,6 +13,7 @@ from rlsys.errors import InputError, RunError
 from rlsys.kinds.vision_language import tower
 from rlsys.kinds.vision_language.policy import VisionLanguagePolicy
 from rlsys.model.probes import is_missing_on_stand_in, share_prefixes, tensors_agree
+from rlsys.model.tree.attention import CAUSAL, TwoWayImages
 from rlsys.model.tree.prefix_tree import PrefixTree, content_ids
 
 # The tensors that a language model gets on a prefix tree, from `VisionLanguagePolicy.backbone`.
@@ -41,7 +42,11 @@ def check_images(policy: VisionLanguagePolicy, *, share: bool) -> None:
     tree = replace(PrefixTree.build([tokens]), contents={picture.key: picture})
 
     def objection() -> str | None:
-        if reason := _unsupported_input(policy.text_model, language_inputs):
+        two_way = _two_way_images(language_inputs.get("attention_mask"), torch.from_numpy(is_image))
+        if two_way is None:
+            return "its images attend in a pattern of their own (model.kind: text shares prefixes, without images)"
+        policy.two_way_images = two_way
+        if reason := _unsupported_input(policy, language_inputs):
             return reason
         try:
             hidden = policy(tree)
@@ -59,14 +64,32 @@ def check_images(policy: VisionLanguagePolicy, *, share: bool) -> None:
         )
 
 
-def _unsupported_input(language_model: Any, inputs: dict[str, Any]) -> str | None:
-    """Returns why a prefix tree cannot give `language_model` the `inputs` that its whole model gave it, or None."""
-    mask = inputs.get("attention_mask")
-    if not (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
-        return "its images attend in a pattern of their own (model.kind: text shares prefixes, without images)"
+def _two_way_images(masks: Any, is_image: Tensor) -> TwoWayImages | None:
+    """Returns in which layers the model's `masks` let an image see all of itself, or None if they let more be seen."""
+    if masks is None or (isinstance(masks, Tensor) and masks.dim() == 2):
+        return CAUSAL
+    if not isinstance(masks, dict) or masks.keys() - {"full_attention", "sliding_attention"}:
+        return None
+    within_image = (is_image[:, None] & is_image).triu(1)
+    two_way = {}
+    for layer_type, mask in masks.items():
+        if mask is None:  # plainly causal
+            continue
+        later = (mask if mask.dtype == torch.bool else mask == 0)[0, 0].cpu().triu(1)
+        if later.any() and not torch.equal(later, within_image):
+            return None
+        two_way[layer_type.removesuffix("_attention")] = bool(later.any())
+    return TwoWayImages(**two_way)
+
+
+def _unsupported_input(policy: VisionLanguagePolicy, inputs: dict[str, Any]) -> str | None:
+    """Returns why a prefix tree cannot give the language model the `inputs` that its whole model gave it, or None."""
+    language_model = policy.text_model
     if inputs.get("inputs_embeds") is None:
         return "its language model does not get images as embeddings"
     others = inspect.signature(language_model.forward).parameters.keys() - _TREE_INPUTS
+    if policy.has_layer_embeddings:
+        others.remove("per_layer_inputs")
     if extra := sorted(name for name in others if tree_any(torch.is_tensor, inputs.get(name))):
         return f"its language model also takes {', '.join(extra)}"
     rope = getattr(language_model.config, "rope_parameters", None) or {}

@@ -68,6 +68,16 @@ def encode(model: Any, processor: Processor, pictures: Sequence[Picture]) -> lis
     return [Features(image_rows, axes - axes.min()) for image_rows, axes in zip(rows, places, strict=True)]
 
 
+class _ZeroEmbeddings:
+    """Stands in for a language model's table of embeddings."""
+
+    def __init__(self, table: nn.Embedding) -> None:
+        self.weight = table.weight.new_zeros(table.embedding_dim).expand(table.num_embeddings, -1)
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return self.weight.new_zeros(*ids.shape, self.weight.shape[1])
+
+
 class _Listener(nn.Module):
     """Stands in for the language model, and records its inputs. It touches none of that model's weights."""
 
@@ -75,19 +85,17 @@ class _Listener(nn.Module):
         super().__init__()
         self.inputs: dict[str, Any] = {}
         self.language = language
+        self.embed_tokens = _ZeroEmbeddings(language.get_input_embeddings())
 
     def __getattr__(self, name: str) -> Any:
         language = self._modules["language"]
-        if name == "embed_tokens":
-            return self.zero_embeddings
         return language if name == "language" else getattr(language, name)
 
     def get_input_embeddings(self) -> Any:
-        return self.zero_embeddings
+        return self.embed_tokens
 
-    def zero_embeddings(self, ids: Tensor) -> Tensor:
-        table = self.language.get_input_embeddings()
-        return table.weight.new_zeros(*ids.shape, table.embedding_dim)
+    def get_per_layer_inputs(self, *_: Any) -> None:
+        return None
 
     def forward(self, **inputs: Any) -> Any:
         self.inputs |= inputs

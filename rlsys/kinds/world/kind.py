@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
     from rlsys.data.dataset import Attachments, Dataset
     from rlsys.model.policy import Policy
+    from rlsys.rollout.candidates import TrajectoryFormat
     from rlsys.rollout.engines.vllm.text_loop import VllmLoop
-    from rlsys.rollout.proposers.params import TokenLoop
     from rlsys.trajectory import Group, Pixels, Prompt, Request, Trajectory
 
 
@@ -104,10 +104,10 @@ class World(Kind):
 
         return WorldPolicy(model, self.config.world, folder)
 
-    def torch_loop(self, policy: Policy) -> TokenLoop:
-        from rlsys.kinds.world.rollout import FrameLoop
+    def trajectory_format(self) -> TrajectoryFormat[Any]:
+        from rlsys.kinds.world.rollout import VideoFormat
 
-        return FrameLoop(policy, Layout.of(self.config.world).recent, self.config.model.micro_batch_tokens)
+        return VideoFormat(Layout.of(self.config.world).recent)
 
     def vllm_loop(self) -> VllmLoop:
         from rlsys.kinds.world.vllm_loop import VllmFrameLoop

@@ -1,15 +1,18 @@
 """Sampling videos with vLLM."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rlsys.kinds.world import memory
 from rlsys.kinds.world.config import Layout
-from rlsys.kinds.world.rollout import scenes_of, video_group
-from rlsys.rollout.engines.vllm.text_loop import Sample, chosen_steps, request_seed
+from rlsys.kinds.world.rollout import scene_of, video_group
+from rlsys.rollout.candidates import Lineage
+from rlsys.rollout.engines.vllm.text_loop import Sample, chosen_steps, next_seed, prefilled
 from rlsys.trajectory import Group, Request
+from rlsys.utils.waiting import together
 
 
 class VllmFrameLoop:
@@ -22,27 +25,22 @@ class VllmFrameLoop:
     def engine_arguments(self) -> dict[str, Any]:
         return {}
 
-    def generate(self, sample: Sample, requests: Sequence[Request], width: int) -> list[Group]:
-        scenes = scenes_of(requests)
-        horizon = scenes[0].horizon
-        frame_size = len(scenes[0].anchor)
-        codes = np.zeros((len(scenes), width, horizon, frame_size), np.int32)
+    async def generate(self, sample: Sample, request: Request, streams: Sequence[np.random.Generator]) -> Group:
+        scene = scene_of(request)
+        codes = np.zeros((len(streams), scene.horizon, len(scene.anchor)), np.int32)
         logprobs = np.zeros(codes.shape, np.float32)
-        for frame in range(horizon):
-            prompts = [
-                {"prompt_token_ids": prefix.tolist()}
-                for scene, videos in zip(scenes, codes, strict=True)
-                for prefix in memory.prefixes(scene, videos[:, :frame], self._recent)
-            ]
-            options = [
-                {"seed": request_seed(request.seed, member, frame), "max_tokens": frame_size, "detokenize": False}
-                for request in requests
-                for member in range(width)
-            ]
-            for video, answer in zip(np.ndindex(len(scenes), width), sample(prompts, options), strict=True):
-                codes[(*video, frame)], logprobs[(*video, frame)] = chosen_steps(answer.outputs[0])
-        parents = np.tile(np.arange(width), (horizon, 1))
-        return [
-            video_group(scene, codes[index], logprobs[index], self._recent, parents)
-            for index, scene in enumerate(scenes)
-        ]
+
+        async def predict(member: int) -> int:
+            """Fills in one video, and returns how many tokens were prefilled for it."""
+            tokens = 0
+            for frame in range(scene.horizon):
+                (prefix,) = memory.prefixes(scene, codes[None, member, :frame], self._recent)
+                options = {"seed": next_seed(streams[member]), "max_tokens": len(scene.anchor), "detokenize": False}
+                answer = await sample({"prompt_token_ids": prefix.tolist()}, options)
+                codes[member, frame], logprobs[member, frame] = chosen_steps(answer)
+                tokens += prefilled(answer)
+            return tokens
+
+        counts = await together(*map(predict, range(len(streams))))
+        lineage = Lineage(None, np.tile(np.arange(len(streams)), (scene.horizon, 1)))
+        return replace(video_group(scene, codes, logprobs, self._recent, lineage), prefilled=sum(counts))

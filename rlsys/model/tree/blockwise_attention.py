@@ -1,16 +1,18 @@
 """Attention on a prefix tree, at a cost of nodes x depth instead of nodes squared.
 
-In depth-first order, a block of queries sees only itself and the ancestors of its first node.
+In depth-first order, a block of queries sees only itself and the ancestors of its first node. Every model needs this
+path on a CPU, where FlexAttention has no backward pass.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 
-from rlsys.model.tree.attention import LayerRule, to_attention_dtype
+from rlsys.model.tree.attention import CAUSAL, LayerRule, TwoWayImages, to_attention_dtype, with_sinks
 from rlsys.model.tree.prefix_tree import PrefixTree
 
 # Larger blocks waste work on masked pairs; smaller ones launch more kernels.
@@ -19,8 +21,7 @@ _BLOCK = {"cpu": 64, "cuda": 512}
 _DEEP_TREE_BLOCKS = 12
 _DEEP_TREE_GROWTH = 3
 
-# SDPA's own kernels for the CPU. Called directly, the backward pass needs no second forward pass.
-_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+# SDPA's own kernel for the CPU. Called directly, the backward pass needs no second forward pass.
 _FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
@@ -38,16 +39,19 @@ class Block:
 
 
 class TreeAttention:
-    """The `Pattern` of a prefix tree, computed block by block. With `nodes` (rising), only those have queries."""
+    """The `Attention` of a prefix tree, computed block by block. With `nodes` (rising), only those have queries."""
 
-    def __init__(self, tree: PrefixTree, device: torch.device, nodes: np.ndarray | None = None) -> None:
+    def __init__(
+        self, tree: PrefixTree, device: torch.device, nodes: np.ndarray | None = None, images: TwoWayImages = CAUSAL
+    ) -> None:
         self._tree = tree
+        self._images = images
         self._nodes = np.arange(len(tree)) if nodes is None else nodes
         self._device = device
         self._blocks: dict[int | None, list[Block]] = {}
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
-        return _Blockwise.apply(query, key, value, self.blocks(rule.window), rule)
+        return _Blockwise.apply(query, key, value, rule.sinks, self.blocks(rule.window), rule)
 
     def blocks(self, window: int | None) -> list[Block]:
         """Returns the blocks that cover all queries, for layers with this sliding window or with none."""
@@ -55,30 +59,34 @@ class TreeAttention:
             size = _BLOCK[self._device.type]
             if self._tree.positions[self._nodes].mean() > _DEEP_TREE_BLOCKS * size:
                 size *= _DEEP_TREE_GROWTH
+            last_seen = self._tree.last_seen(two_way=self._images.at(window))
             count = len(self._nodes)
-            self._blocks[window] = [self._block(row, min(row + size, count), window) for row in range(0, count, size)]
+            spans = (slice(start, min(start + size, count)) for start in range(0, count, size))
+            self._blocks[window] = [self._block(span, window, last_seen) for span in spans]
         return self._blocks[window]
 
-    def _block(self, start: int, stop: int, window: int | None) -> Block:
+    def _block(self, span: slice, window: int | None, last_seen: np.ndarray) -> Block:
         ends = self._tree.ends
         positions = self._tree.positions
-        queries = self._nodes[start:stop, None]
-        keys = np.flatnonzero(ends[: queries[-1, 0] + 1] > queries[0, 0])
-        visible = (keys <= queries) & (queries < ends[keys])
+        queries = self._nodes[span, None]
+        keys = np.flatnonzero(ends[: last_seen[queries[-1, 0]] + 1] > queries[0, 0])
+        visible = (keys <= last_seen[queries]) & (queries < ends[keys])
         if window is not None:
             visible &= positions[queries] - positions[keys] < window
             seen = visible.any(0)
             keys = keys[seen]
             visible = np.ascontiguousarray(visible[:, seen])
         device = self._device
-        return Block(slice(start, stop), torch.from_numpy(keys).to(device), torch.from_numpy(visible).to(device))
+        return Block(span, torch.from_numpy(keys).to(device), torch.from_numpy(visible).to(device))
 
 
 class _Blockwise(torch.autograd.Function):
     """The backward pass gathers each block's keys again. Keeping them would hold a prefix once for every block."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], rule: LayerRule) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, blocks: list[Block], rule: LayerRule
+    ) -> Tensor:
         # Node by node, [nodes, heads, size], so that a gather copies whole rows.
         key, value = (part.transpose(0, 1).contiguous() for part in (key, value))
         whole = [to_attention_dtype(part) for part in (query, key, value)]
@@ -86,7 +94,7 @@ class _Blockwise(torch.autograd.Function):
         output = torch.cat([part.flatten(0, 1).transpose(0, 1) for part, _ in results]).to(value.dtype)
         ctx.save_for_backward(query, key, value, output)
         ctx.blocks = blocks
-        ctx.rule = rule
+        ctx.rule = replace(rule, sinks=None if sinks is None else sinks.detach().requires_grad_())
         ctx.normalizers = [normalizer for _, normalizer in results]
         return output
 
@@ -100,6 +108,7 @@ class _Blockwise(torch.autograd.Function):
         query_grad = torch.empty_like(query)
         key_grad = key.new_zeros(key.shape, dtype=wide)
         value_grad = value.new_zeros(value.shape, dtype=wide)
+        sinks_grad = None
         for block, normalizer in zip(ctx.blocks, ctx.normalizers, strict=True):
             inputs = _gather(block, query, key, value)
             block_grad = grad[block.queries].transpose(0, 1).unflatten(0, (key.shape[1], -1))
@@ -107,15 +116,21 @@ class _Blockwise(torch.autograd.Function):
             if normalizer is None:
                 with torch.enable_grad():
                     leaves = [part.detach().requires_grad_() for part in inputs]
-                    grads = torch.autograd.grad(ctx.rule.attend(*leaves, block.visible), leaves, block_grad)
+                    again, _ = _attend(leaves[0], leaves[1], leaves[2], block, ctx.rule)
+                if ctx.rule.sinks is None:
+                    grads = torch.autograd.grad(again, leaves, block_grad)
+                else:
+                    grads = torch.autograd.grad(again, [*leaves, ctx.rule.sinks], block_grad)
+                    sinks_grad = grads[3] if sinks_grad is None else sinks_grad + grads[3]
             else:
                 options = {"attn_mask": block.bias(query.dtype), "scale": ctx.rule.scale}
                 grads = _FLASH_BACKWARD(block_grad, *inputs, block_output, normalizer, 0.0, False, **options)
             query_grad[:, block.queries] = grads[0].flatten(0, 1)
-            for total, part in zip((key_grad, value_grad), grads[1:], strict=True):
+            for total, part in zip((key_grad, value_grad), grads[1:3], strict=True):
                 total.index_add_(0, block.keys, part.permute(2, 0, 1, 3).sum(2, dtype=wide))
         query_grad = query_grad.to(dtype)
-        return query_grad, key_grad.to(dtype).transpose(0, 1), value_grad.to(dtype).transpose(0, 1), None, None
+        key_grad, value_grad = (total.to(dtype).transpose(0, 1) for total in (key_grad, value_grad))
+        return query_grad, key_grad, value_grad, sinks_grad, None, None
 
 
 def _gather(block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -129,8 +144,10 @@ def _gather(block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Te
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, block: Block, rule: LayerRule) -> tuple[Tensor, Tensor | None]:
-    """Returns a block's output, and the logarithm of the softmax's denominator where the kernel gives it."""
-    plain = rule.softcap is None and key.shape[-1] == value.shape[-1] and query.stride(-1) == 1
-    if plain and query.device.type == "cpu":
-        return _FLASH(query, key, value, attn_mask=block.bias(query.dtype), scale=rule.scale)
-    return rule.attend(query, key, value, block.visible), None
+    """Returns a block's output, and the logarithm of the softmax's denominator where the backward kernel takes it."""
+    if rule.has_cpu_kernel(query, value):
+        return rule.attend(query, key, value, block.bias(query.dtype))
+    if rule.softcap is None and rule.sinks is None:
+        return scaled_dot_product_attention(query, key, value, attn_mask=block.visible, scale=rule.scale), None
+    sinks = None if rule.sinks is None else rule.sinks.view(query.shape[:2])
+    return with_sinks(*rule.attend(query, key, value, block.bias(query.dtype)), sinks), None

@@ -1,15 +1,19 @@
-"""Attention on a prefix tree in one FlexAttention kernel, which skips the blocks that no query sees."""
+"""Attention on a prefix tree in one FlexAttention kernel, which skips the blocks that no query sees.
 
-from functools import cache
+It is the path of a GPU, where blockwise attention launches several kernels for each block of each layer. Its gain has
+not been measured: `python -m benchmarks.gpu` times the two side by side.
+"""
+
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from rlsys.model.compiling import compiled
-from rlsys.model.tree.attention import LayerRule
+from rlsys.model.tree.attention import CAUSAL, LayerRule, TwoWayImages, with_sinks
 from rlsys.model.tree.blockwise_attention import TreeAttention
 from rlsys.model.tree.prefix_tree import PrefixTree
 
@@ -19,14 +23,17 @@ _SMALLEST_TILE = 16
 
 
 class FusedTreeAttention:
-    """The `Pattern` of a prefix tree, in one compiled kernel. With `nodes` (rising), only those have queries."""
+    """The `Attention` of a prefix tree, in one compiled kernel. With `nodes` (rising), only those have queries."""
 
-    def __init__(self, tree: PrefixTree, device: torch.device, nodes: np.ndarray | None = None) -> None:
+    def __init__(
+        self, tree: PrefixTree, device: torch.device, nodes: np.ndarray | None = None, images: TwoWayImages = CAUSAL
+    ) -> None:
         self._tree = tree
+        self._images = images
         self._device = device
         self._nodes = np.arange(len(tree)) if nodes is None else nodes
         self._masks: dict[int | None, BlockMask] = {}
-        self._unfused = TreeAttention(tree, device, nodes)
+        self._unfused = TreeAttention(tree, device, nodes, images)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         value_size = value.shape[-1]
@@ -36,9 +43,13 @@ class FusedTreeAttention:
         query, key, value = map(_kernel_input, (query, key, value))
         cap = rule.softcap
         capped = None if cap is None else lambda score, *_: (score / cap).tanh() * cap
-        output = compiled(flex_attention)(
-            query, key, value, capped, self.mask(rule.window), rule.scale, enable_gqa=True, kernel_options=options
-        )
+        kernel = partial(compiled(flex_attention), enable_gqa=True, kernel_options=options)
+        arguments = (query, key, value, capped, self.mask(rule.window), rule.scale)
+        if rule.sinks is None:
+            output = kernel(*arguments)
+        else:
+            output, extra = kernel(*arguments, return_aux=AuxRequest(lse=True))
+            output = with_sinks(output, extra.lse, rule.sinks)
         return output[0, :, : len(self._nodes), :value_size].transpose(0, 1)
 
     def mask(self, window: int | None) -> BlockMask:
@@ -54,19 +65,21 @@ class FusedTreeAttention:
         nodes = np.pad(self._nodes, (0, _padding(len(self._nodes))), "edge")
         ends, depths = (np.pad(part, (0, _padding(len(tree)))) for part in (tree.ends, tree.positions))
         shallowest = np.zeros_like(nodes) if window is None else depths[nodes] - window + 1
+        last_seen = tree.last_seen(two_way=self._images.at(window))[nodes]
 
         first_query, last_query = _block_bounds(nodes[:, None])
+        _, max_last_seen = _block_bounds(last_seen[:, None])
         min_shallowest, max_shallowest = _block_bounds(shallowest[:, None])
         first_key, last_key = _block_bounds(np.arange(len(ends)))
         min_end, max_end = _block_bounds(ends)
         min_depth, max_depth = _block_bounds(depths)
         # Both are [blocks of queries, blocks of keys].
-        some = (first_key <= last_query) & (first_query < max_end) & (max_depth >= min_shallowest)
+        some = (first_key <= max_last_seen) & (first_query < max_end) & (max_depth >= min_shallowest)
         every = (last_key <= first_query) & (last_query < min_end) & (min_depth >= max_shallowest)
-        node, floor, end, depth = map(self._tensor, (nodes, shallowest, ends, depths))
+        node, last, floor, end, depth = map(self._tensor, (nodes, last_seen, shallowest, ends, depths))
 
         def sees(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= node[query]) & (node[query] < end[key]) & (depth[key] >= floor[query])
+            return (key <= last[query]) & (node[query] < end[key]) & (depth[key] >= floor[query])
 
         partly = self._key_blocks(some & ~every)
         wholly = self._key_blocks(every)

@@ -1,13 +1,16 @@
 """Trajectories as tables of steps, and as micro-batches that fit a token budget."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlsys.model.tree.prefix_tree import PrefixTree, split_by_budget
+from rlsys.model.tree.kept_prefix import KeptPrefix, Link
+from rlsys.model.tree.prefix_tree import PrefixTree, keys_and_rows
+from rlsys.model.tree.splitting import Pass, split_separate, split_sharing
 from rlsys.trajectory import Trajectory
 
 
@@ -24,13 +27,26 @@ class StepTable:
         return len(self.owners)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MicroBatch:
     """One forward pass. For each kind: the table rows that it scores, and the node that predicts each."""
 
     tree: PrefixTree
+    link: Link
     rows: dict[str, Tensor]
-    nodes: dict[str, Tensor]
+    nodes: dict[str, Tensor]  # counted among the computed nodes
+
+    @property
+    def tokens(self) -> int:
+        """How many nodes it computes."""
+        return len(self.tree) - self.link.start
+
+
+class Direction(Enum):
+    """Which half of a micro-batch's work is due."""
+
+    FORWARD = "forward"
+    BACKWARD = "backward"
 
 
 class PackedBatch:
@@ -68,25 +84,64 @@ class PackedBatch:
 
         tokens = [segment.tokens for segment in self._segments]
         instructions = [segment.instruction for segment in self._segments]
-        sets = split_by_budget(tokens, budget, share=share, instructions=instructions)
-        self.micro_batches = [self._micro_batch(members) for members in sets]
+        passes = split_sharing(tokens, budget, instructions) if share else split_separate(tokens, budget)
+        self.micro_batches: list[MicroBatch] = []
+        prefixes: list[KeptPrefix] = []
+        for planned in passes:
+            prefixes = [prefix for prefix in prefixes if prefix.stop <= planned.start]
+            link = Link(tuple(prefixes), None if planned.stop is None else KeptPrefix(planned.stop))
+            self.micro_batches.append(self._micro_batch(planned, link))
+            prefixes += [link.kept] if link.kept else []
+
+    def schedule(self) -> list[tuple[Direction, MicroBatch]]:
+        """Returns the order of all forward and backward passes. A prefix's two enclose those of its continuations.
+
+        Call `link.release` after each backward pass.
+        """
+        order = []
+        unfinished: list[MicroBatch] = []
+        for micro in self.micro_batches:
+            while len(unfinished) > len(micro.link.before):
+                order.append((Direction.BACKWARD, unfinished.pop()))
+            order.append((Direction.FORWARD, micro))
+            unfinished.append(micro)
+        return order + [(Direction.BACKWARD, micro) for micro in reversed(unfinished)]
+
+    def forward_only(self) -> Iterator[MicroBatch]:
+        """Yields the micro-batches for a caller that takes no gradient, and frees each prefix after its last use."""
+        for direction, micro in self.schedule():
+            if direction is Direction.FORWARD:
+                yield micro
+            else:
+                micro.link.release()
 
     def filler(self) -> MicroBatch:
         """Returns a micro-batch of one token and no steps, for a rank that must keep pace with busier ones."""
-        return self._micro_batch([])
+        return self._micro_batch(Pass([]), Link())
 
-    def _micro_batch(self, members: list[int]) -> MicroBatch:
+    def _micro_batch(self, planned: Pass, link: Link) -> MicroBatch:
+        start = planned.start
+        members = [member for member in planned.members if len(self._segments[member].tokens) > start]
         segments = [self._segments[member] for member in members]
-        sequences = [segment.tokens for segment in segments] or [np.zeros(1, np.int64)]
+        # The kept prefix stands in the tree as zeros: only its length matters, and its images are not needed again.
+        sequences = [np.pad(segment.tokens[start : planned.stop], (start, 0)) for segment in segments]
         instructions = [segment.instruction for segment in segments]
-        tree = PrefixTree.build(sequences, share=self._share, instructions=instructions)
-        rows, nodes = {}, {}
-        for kind in self._kinds:
-            indices = [index for index, segment in enumerate(segments) if kind in segment.steps]
-            rows[kind] = self._joined(self._rows[members[index]][kind] for index in indices)
-            nodes[kind] = self._joined(tree.paths[index][segments[index].steps[kind].positions] for index in indices)
-        contents = {key: content for segment in segments for key, content in segment.contents.items()}
-        return MicroBatch(replace(tree, contents=contents), rows, nodes)
+        tree = PrefixTree.build(sequences or [np.zeros(1, np.int64)], share=self._share, instructions=instructions)
+        rows: dict[str, list[np.ndarray]] = {kind: [] for kind in self._kinds}
+        nodes: dict[str, list[np.ndarray]] = {kind: [] for kind in self._kinds}
+        for member, segment, path in zip(members, segments, tree.paths, strict=False):
+            for kind, steps in segment.steps.items():
+                is_here = (steps.positions >= start) & (steps.positions < len(path))
+                rows[kind].append(self._rows[member][kind][is_here])
+                nodes[kind].append(path[steps.positions[is_here]] - start)
+        keys = set(keys_and_rows(tree.tokens[tree.tokens < 0])[0].tolist())
+        contents = {key: item for segment in segments for key, item in segment.contents.items() if key in keys}
+        return MicroBatch(
+            replace(tree, contents=contents),
+            link,
+            {kind: self._joined(parts) for kind, parts in rows.items()},
+            {kind: self._joined(parts) for kind, parts in nodes.items()},
+        )
 
     def _table(self, columns: list[tuple[np.ndarray, ...]], factors: int) -> StepTable:
         return StepTable(

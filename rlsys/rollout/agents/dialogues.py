@@ -1,12 +1,13 @@
 """Dialogues of several turns, on any engine. Generated ids are never re-tokenised, and observations get no loss."""
 
+import asyncio
 import copy
 import inspect
 import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
@@ -19,14 +20,15 @@ from rlsys.rollout.agents.environments import Reply
 from rlsys.rollout.agents.tools import Toolbox, ToolTurn, template_arguments
 from rlsys.rollout.diagnostics import diagnose
 from rlsys.rollout.engines.engine import Engine
+from rlsys.rollout.proposers.params import SamplingParams, Turn
 from rlsys.trajectory import TEXT, Group, Messages, Prompt, Request, Steps, Trajectory
 from rlsys.utils.functions import describe_exception, is_reward, load_function, named_arguments
 from rlsys.utils.redaction import redact
 from rlsys.utils.text import shown, well_formed
-from rlsys.utils.waiting import DedicatedThread, awaited
+from rlsys.utils.waiting import DedicatedThread, awaited, together
 
 
-@dataclass
+@dataclass(eq=False)
 class _Dialogue:
     """The state of one episode, which is the member `member` of the group for `request`."""
 
@@ -42,6 +44,7 @@ class _Dialogue:
     replies: list[Reply] = field(default_factory=list)  # the environment's
     truncated: bool = False  # a limit on tokens, turns or time ended it
     out_of_room: bool = False  # `env.max_tokens` or the model's context ended it
+    prefilled: int = 0  # as in `Group`
 
     @property
     def cut_off(self) -> bool:
@@ -49,13 +52,12 @@ class _Dialogue:
         return not self.turns[-1].response.finished
 
     def next_request(self) -> Request:
-        """Returns the request for the next turn: the prompt and all tokens since, with a new seed."""
+        """Returns the request for the next turn: the prompt and all tokens since."""
         first = self.request
         added = np.array(self.added, self.request.tokens.dtype)
-        seed = int(np.random.default_rng([first.seed, self.member, len(self.turns)]).integers(1 << 62))
         # With images, `marked` holds the same tokens with each image's mark unexpanded, as vLLM takes them.
         marked = None if first.marked is None else np.concatenate([first.marked, added])
-        return replace(first, tokens=np.concatenate([first.tokens, added]), marked=marked, seed=seed)
+        return replace(first, tokens=np.concatenate([first.tokens, added]), marked=marked)
 
     def trajectory(self, reward: float, transcript: str) -> Trajectory:
         """Returns the episode as a trajectory of one segment, since the last turn's input holds all the others."""
@@ -85,7 +87,7 @@ def check_environment(config: Config, prompt: Prompt) -> None:
 
 
 class Dialogues:
-    """Plays episodes between `engine` and the job's environment or tools."""
+    """Plays episodes between `engine` and the job's environment or tools. An episode waits for no other."""
 
     def __init__(self, config: Config, engine: Engine) -> None:
         self._config = config
@@ -94,25 +96,25 @@ class Dialogues:
         self._make_environment = load_function(config.env.fn, "env.fn") if config.env.fn else None
         self._toolbox = Toolbox(config, self._tokenizer) if config.env.tools else None
 
-    def propose(self, requests: Sequence[Request], *, evaluation: bool) -> list[Group]:
-        """Returns a group of whole episodes for each request."""
-        first_groups = self._engine.propose(requests, evaluation=evaluation)
-        members = range(len(first_groups[0].trajectories))
-        groups = [[_Dialogue(request, member, self._config.env.timeout) for member in members] for request in requests]
-        running = [dialogue for group in groups for dialogue in group]
-        turns = [turn for group in first_groups for turn in group.trajectories]
-        with ExitStack() as threads:
-            for dialogue in running:
-                threads.callback(dialogue.thread.close)
-            while True:
-                for dialogue, turn in zip(running, turns, strict=True):
-                    self._record(dialogue, turn)
-                running = self._step_environments(running)
-                if not running:
-                    return list(map(self._group, groups))
-                requests = [dialogue.next_request() for dialogue in running]
-                next_groups = self._engine.propose(requests, evaluation=evaluation, alone=True)
-                turns = [group.trajectories[0] for group in next_groups]
+    async def generate(self, request: Request, params: SamplingParams) -> Group:
+        """Returns a group of `params.width` whole episodes."""
+        one_row = replace(params, width=1)
+        return self._group(await together(*(self._play(request, member, one_row) for member in range(params.width))))
+
+    async def _play(self, request: Request, member: int, params: SamplingParams) -> _Dialogue:
+        dialogue = _Dialogue(request, member, self._config.env.timeout)
+        try:
+            goes_on = True
+            while goes_on:
+                turn = Turn(dialogue, member, len(dialogue.turns))
+                group = await self._engine.generate(dialogue.next_request(), params, turn)
+                dialogue.prefilled += group.prefilled
+                self._record(dialogue, group.trajectories[0])
+                goes_on = await self._step_environment(dialogue)
+        finally:
+            dialogue.thread.close()
+            self._engine.forget(dialogue)
+        return dialogue
 
     def _record(self, dialogue: _Dialogue, turn: Trajectory) -> None:
         dialogue.turns.append(turn)
@@ -124,25 +126,22 @@ class Dialogues:
         else:
             dialogue.messages.append({"role": "assistant", "content": turn.text})
 
-    def _step_environments(self, dialogues: list[_Dialogue]) -> list[_Dialogue]:
-        """Has each environment answer its last turn, side by side. Returns the dialogues that go on."""
-        began = time.monotonic()
-        running = []
-        answers = [self._start_step(dialogue) for dialogue in dialogues]
-        for dialogue, answer in zip(dialogues, answers, strict=True):
-            try:
-                reply, seconds = answer.result(max(0, began + dialogue.seconds_left - time.monotonic()))
-            except TimeoutError:
-                dialogue.seconds_left = -1
-                dialogue.truncated = True
-                continue
-            dialogue.seconds_left -= seconds
-            dialogue.replies.append(reply)
-            if reply.observation is not None and not dialogue.cut_off:
-                dialogue.truncated = not self._observe(dialogue, reply.observation)
-                if not dialogue.truncated:
-                    running.append(dialogue)
-        return running
+    async def _step_environment(self, dialogue: _Dialogue) -> bool:
+        """Has the environment answer the last turn. Returns whether the dialogue goes on."""
+        answer = self._start_step(dialogue)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.wrap_future(answer), dialogue.seconds_left)
+        # The environment's own time counts, and not how long the engine kept this task from seeing the answer.
+        reply, seconds = answer.result() if answer.done() else (Reply(), math.inf)
+        dialogue.seconds_left -= seconds
+        if dialogue.seconds_left < 0:
+            dialogue.truncated = True
+            return False
+        dialogue.replies.append(reply)
+        if reply.observation is None or dialogue.cut_off:
+            return False
+        dialogue.truncated = not self._observe(dialogue, reply.observation)
+        return not dialogue.truncated
 
     def _observe(self, dialogue: _Dialogue, observation: str | Messages) -> bool:
         """Adds the observation, if there is room for it and for a whole turn after it. Returns whether there was."""
@@ -174,6 +173,7 @@ class Dialogues:
     def _start_step(self, dialogue: _Dialogue) -> Future[tuple[Reply, float]]:
         """Returns the environment's reply to the last turn, and the seconds that it took, once they are there."""
         answer = Future[tuple[Reply, float]]()
+        answer.set_running_or_notify_cancel()  # a thread cannot be called back
         who = f"the environment, on prompt {dialogue.request.prompt_id!r},"
 
         def step() -> None:
@@ -212,7 +212,8 @@ class Dialogues:
             "turns": fmean(len(dialogue.turns) for dialogue in group),
             "timed_out": fmean(dialogue.seconds_left < 0 for dialogue in group),
         }
-        return Group(trajectories, diagnose(trajectories, None, frames=False) | counts)
+        diagnostics = diagnose(trajectories, None, frames=False) | counts
+        return Group(trajectories, diagnostics, prefilled=sum(dialogue.prefilled for dialogue in group))
 
 
 def _episode_rewards(group: Sequence[_Dialogue], max_turns: int) -> list[float]:

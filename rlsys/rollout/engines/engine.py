@@ -1,6 +1,6 @@
 """What an engine is, and which one a worker takes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Protocol
@@ -10,21 +10,28 @@ from rlsys.config.schema import Config
 from rlsys.errors import InputError
 from rlsys.model.weights import Bucket
 from rlsys.rollout.engines.torch.engine import TorchEngine
+from rlsys.rollout.proposers.params import SamplingParams, Turn
 from rlsys.trajectory import Group, Request
 from rlsys.utils.imports import missing_extra
 from rlsys.utils.tensors import local_device
 
 
 class Engine(Protocol):
-    """Holds a copy of the policy, and generates trajectories with it."""
+    """Holds a copy of the policy, and serves requests with it. They join and leave between tokens."""
 
     exact_logprobs: bool  # whether it runs the learner's own code in float32
 
     def load(self, buckets: Iterable[Bucket]) -> None:
-        """Takes a version of the weights, and forgets all that it computed with the last."""
+        """Takes a version of the weights while no request runs, and forgets all that it computed with the last."""
 
-    def propose(self, requests: Sequence[Request], *, evaluation: bool, alone: bool = False) -> list[Group]:
-        """Returns a group for each request. With `alone`, each group holds a single sample."""
+    async def generate(self, request: Request, params: SamplingParams, turn: Turn | None = None) -> Group:
+        """Returns a group for the request. Cancelling the call takes the request out, and harms no other.
+
+        groups = await asyncio.gather(*(engine.generate(request, SamplingParams(8)) for request in requests))
+        """
+
+    def forget(self, episode: Hashable) -> None:
+        """Frees what it has kept for the next `Turn` of an episode that has ended."""
 
     def sleep(self) -> None:
         """Frees its GPU memory for colocated roles, until `wake`."""
@@ -44,7 +51,7 @@ class GpuShare:
 def start_engine(config: Config, gpu: GpuShare) -> tuple[Engine, str]:
     """Starts the engine that the config asks for. Returns it, and its name with the reason for any fallback."""
     if config.rollout.engine == "torch":
-        return TorchEngine(config), "torch"
+        return TorchEngine(config, gpu.share), "torch"
     reason = _objection(config)
     if not reason:
         from rlsys.rollout.engines.vllm.engine import VllmEngine
@@ -52,7 +59,7 @@ def start_engine(config: Config, gpu: GpuShare) -> tuple[Engine, str]:
         return VllmEngine(config, gpu.share, sleeps=gpu.colocated), "vLLM"
     if key := key_requiring_vllm(config):
         raise InputError(f"{key}: {reason}")
-    return TorchEngine(config), f"torch ({reason})"
+    return TorchEngine(config, gpu.share), f"torch ({reason})"
 
 
 def require_vllm(config: Config) -> None:

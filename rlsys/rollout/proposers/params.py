@@ -1,60 +1,61 @@
-"""What the torch engine asks of each kind of policy."""
+"""How the candidates of one request are chosen, and the random streams with which they are sampled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
+from typing import Self
 
-from torch import Tensor
+import numpy as np
 
 from rlsys.config.schema import Config
-from rlsys.model.policy import Policy
-from rlsys.rollout.proposers.candidates import Proposer
-from rlsys.rollout.proposers.sampling import Sampler
-from rlsys.rollout.proposers.search import BeamSearch
-from rlsys.trajectory import Group, Request
 
 
 @dataclass(frozen=True)
-class GenerationParams:
-    """How the candidates of one call are chosen."""
+class Search:
+    """A beam search in disjoint groups of `beams` each, which return their best `returned`."""
 
-    config: Config
-    evaluation: bool
-    alone: bool = False  # one sample for each request
-
-    @property
-    def temperature(self) -> float:
-        """Returns the sampling temperature, which is 0 for greedy decoding."""
-        return (self.config.eval if self.evaluation else self.config.rollout).temperature
-
-    @property
-    def width(self) -> int:
-        """Returns the number of rows that are decoded for each request."""
-        return 1 if self.alone else self.config.sequences(evaluation=self.evaluation)
-
-    def logits(self, policy: Policy) -> Callable[[Tensor], Tensor]:
-        """Returns the function from hidden states to logits at this temperature, for a policy with one head."""
-        (head,) = policy.heads(self.temperature or 1.0).values()
-        return partial(policy.token_logits, head)
-
-    def proposer(self, requests: Sequence[Request], limit: int) -> Proposer:
-        """Returns the sampler or beam search that the config asks for, for up to `limit` steps of one token each."""
-        name = self.config.proposer(evaluation=self.evaluation)
-        rollout = self.config.rollout
-        prompts = len(requests)
-        if name == "sample":
-            seeds = [request.seed for request in requests]
-            return Sampler(seeds, self.width, limit, rollout, greedy=not self.temperature)
-        if self.evaluation:
-            return BeamSearch(prompts, 1, self.width, commit=True)
-        if name == "beam":
-            return BeamSearch(prompts, 1, self.width, returned=rollout.group_size)
-        return BeamSearch(prompts, rollout.group_size, rollout.beams, penalty=rollout.diversity_penalty)
+    beams: int
+    returned: int = 1
+    penalty: float = 0.0  # for a token that an earlier group has chosen
+    commits: bool = False  # only a group's best beam outlives a segment
 
 
-class TokenLoop(Protocol):
-    """How one kind of policy generates in the torch engine."""
+@dataclass(frozen=True)
+class SamplingParams:
+    """The count of rows that are decoded for a request, and their proposer. Each request may have its own."""
 
-    def generate(self, requests: Sequence[Request], params: GenerationParams) -> list[Group]:
-        """Returns a group for each request."""
+    width: int
+    temperature: float = 1.0  # 0 takes the best, and records log-probabilities at 1
+    top_p: float = 1.0
+    top_k: int | None = None
+    search: Search | None = None
+
+    @classmethod
+    def of(cls, config: Config, *, evaluation: bool) -> Self:
+        """Returns those of a job's evaluation, or else of its training."""
+        rollout = config.rollout
+        width = config.sequences(evaluation=evaluation)
+        proposer = config.proposer(evaluation=evaluation)
+        if proposer == "sample":
+            search = None
+        elif evaluation:
+            search = Search(width, commits=True)
+        elif proposer == "beam":
+            search = Search(width, returned=rollout.group_size)
+        else:
+            search = Search(rollout.beams, penalty=rollout.diversity_penalty)
+        return cls(width, (config.eval if evaluation else rollout).temperature, rollout.top_p, rollout.top_k, search)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Marks a request of one row as a turn of an episode, whose cache the engine keeps until it is told to forget."""
+
+    episode: Hashable
+    member: int  # the episode's place in its group
+    number: int  # from 0
+
+
+def random_streams(seed: int, width: int, turn: Turn | None) -> list[np.random.Generator]:
+    """Returns a generator for each row of a request. Its numbers depend on nothing else that the engine is doing."""
+    places = [(turn.member, turn.number)] if turn else [(member, 0) for member in range(width)]
+    return [np.random.default_rng([seed, *place]) for place in places]

@@ -1,4 +1,4 @@
-"""The `sample` proposer."""
+"""The `sample` proposer, and what every proposer does with log-probabilities first."""
 
 from collections.abc import Sequence
 
@@ -6,41 +6,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlsys.config.schema import RolloutConfig
+from rlsys.errors import RunError
+from rlsys.rollout.proposers.params import SamplingParams
 
 
-class Sampler:
-    """The `Proposer` that samples. A prompt's seed alone fixes its random numbers, whatever else is in the batch."""
+def require_finite(logprobs: np.ndarray) -> None:
+    """Raises RunError if any of `logprobs` is NaN."""
+    if np.isnan(logprobs).any():
+        raise RunError("the policy's logits are not finite; if training diverged, lower optimizer.lr")
 
-    branches = False
 
-    def __init__(self, seeds: Sequence[int], width: int, limit: int, config: RolloutConfig, *, greedy: bool) -> None:
-        self.width = width
-        self._config = config
-        self._greedy = greedy
-        self._draws = np.concatenate([np.random.default_rng(seed).random((width, limit), np.float32) for seed in seeds])
-        self._step = 0
-        self._live_draws = torch.empty(0)  # on the device
+def ban(logprobs: Tensor, banned: Sequence[Sequence[int]]) -> None:
+    """Sets each row's `banned` classes in `logprobs` [rows, factors, classes] to minus infinity, and no others."""
+    if places := [(row, token) for row, tokens in enumerate(banned) for token in tokens]:
+        rows, tokens = torch.tensor(places, device=logprobs.device).T
+        logprobs[rows, :, tokens] = -torch.inf
 
-    def draw(self, logprobs: Tensor, live: np.ndarray) -> Tensor:
-        """Returns the next token of each live row. Nothing passes between host and device unless rows have left."""
-        if len(live) != len(self._live_draws):
-            self._live_draws = torch.from_numpy(self._draws[live]).to(logprobs.device)
-        uniforms = self._live_draws[:, self._step]
-        self._step += 1
-        return logprobs.argmax(-1) if self._greedy else draw(logprobs, uniforms, self._config.top_p, self._config.top_k)
 
-    def choose(self, logprobs: Tensor, live: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.arange(len(live)), self.draw(logprobs, live).cpu().numpy()
-
-    def wanted(self, live: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        return ~ended
-
-    def after_frame(self) -> None:
-        return None
-
-    def results(self) -> tuple[np.ndarray, None]:
-        return np.arange(len(self._draws)).reshape(-1, self.width), None
+def sample(logprobs: Tensor, streams: Sequence[np.random.Generator], params: SamplingParams) -> Tensor:
+    """Returns a class for each factor of `logprobs` [rows, factors, classes]. Each row draws from its own stream."""
+    if not params.temperature:
+        return logprobs.argmax(-1)
+    uniforms = np.concatenate([stream.random(logprobs.shape[1], np.float32) for stream in streams])
+    drawn = draw(logprobs.flatten(0, 1), torch.from_numpy(uniforms).to(logprobs.device), params.top_p, params.top_k)
+    return drawn.view(logprobs.shape[:2])
 
 
 def draw(logits: Tensor, uniforms: Tensor, top_p: float = 1.0, top_k: int | None = None) -> Tensor:

@@ -1,72 +1,65 @@
 """The `grouped_beam` and `beam` proposers (arXiv 2610.01019)."""
 
 import numpy as np
-from torch import Tensor
 
 from rlsys.errors import RunError
-from rlsys.rollout.proposers.candidates import NO_TOKEN
+from rlsys.rollout.proposers.params import Search
+
+NO_TOKEN = -1
 
 
 class BeamSearch:
-    """The `Proposer` that searches with disjoint groups of beams, which choose in order.
+    """The search for one prompt. Its groups choose in order, and each pays for the tokens that earlier ones chose."""
 
-    A group pays a `penalty` for the tokens that earlier groups chose.
-    """
+    def __init__(self, width: int, settings: Search) -> None:
+        self._settings = settings
+        self._scores = np.full((width // settings.beams, settings.beams), -np.inf)  # penalised, and best first
+        self._scores[:, 0] = 0
 
-    branches = True
+    def choose(self, live: list[int], tokens: np.ndarray, logprobs: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Returns each beam's parent, its next token (NO_TOKEN if the parent has ended) and that one's log-probability.
 
-    def __init__(
-        self, prompts: int, groups: int, beams: int, *, returned: int = 1, penalty: float = 0.0, commit: bool = False
-    ) -> None:
-        """Each group returns its best `returned` beams. With `commit`, only its best outlives a frame."""
-        self.width = groups * beams
-        self._returned = returned
-        self._penalty = penalty
-        self._commit = commit
-        self._scores = np.full((prompts, groups, beams), -np.inf)  # penalised, and best first
-        self._scores[..., 0] = 0
+        It takes the likeliest `tokens` [live, options] of the beams that are `live`, with their `logprobs`. Earlier
+        groups penalise fewer tokens than there are beams in all, so that many options are enough.
+        """
+        groups, beams = self._scores.shape
+        count = tokens.shape[1]
+        options = np.full((groups * beams, count), NO_TOKEN)
+        gains = np.full(options.shape, -np.inf)
+        gains[:, 0] = 0  # a beam that has ended goes on as it is, once
+        options[live] = tokens
+        gains[live] = logprobs
+        totals = (self._scores.reshape(-1, 1) + gains).reshape(groups, -1)
 
-    def choose(self, logprobs: Tensor, live: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        prompts = live[:: self.width] // self.width
-        _, groups, beams = self._scores.shape
-        # Earlier groups penalise at most width - beams tokens, so no beam goes below its best `width`.
-        best = logprobs.topk(min(self.width, logprobs.shape[-1]))
-        gains, options = best.values.cpu().numpy().astype(np.float64), best.indices.cpu().numpy()
-        gains[ended], options[ended] = -np.inf, NO_TOKEN
-        gains[ended, 0] = 0  # a beam that has ended goes on as it is, once
-        options_per_beam = options.shape[-1]
-        totals = self._scores[prompts].reshape(-1, 1) + gains
-        totals, options = (part.reshape(len(prompts), groups, beams * options_per_beam) for part in (totals, options))
-
-        parents, tokens = (np.empty((len(prompts), groups, beams), np.int64) for _ in range(2))
-        taken = np.empty((len(prompts), 0), np.int64)
-        for group in range(groups):
-            group_totals = totals[:, group]
+        picks = np.empty((groups, beams), np.int64)  # among the options of each group
+        taken = np.empty(0, np.int64)
+        for group, group_options in enumerate(options.reshape(groups, -1)):
             if group:
-                repeats = (options[:, group, :, None] == taken[:, None]).sum(-1) * (options[:, group] != NO_TOKEN)
-                group_totals = group_totals - self._penalty * repeats / (group * beams)
-            picks = np.argsort(-group_totals, stable=True)[:, :beams]
-            scores = self._scores[prompts, group] = np.take_along_axis(group_totals, picks, 1)
-            parents[:, group] = group * beams + picks // options_per_beam
-            tokens[:, group] = np.take_along_axis(options[:, group], picks, 1)
-            taken = np.concatenate([taken, np.where(scores > -np.inf, tokens[:, group], NO_TOKEN)], 1)
-        return (parents + self.width * np.arange(len(prompts))[:, None, None]).ravel(), tokens.ravel()
+                repeats = (group_options[:, None] == taken).sum(1)
+                totals[group] -= self._settings.penalty * repeats / (group * beams)
+            best = picks[group] = np.argsort(-totals[group], stable=True)[:beams]
+            self._scores[group] = totals[group, best]
+            chosen = group_options[best]
+            taken = np.append(taken, chosen[(chosen != NO_TOKEN) & (self._scores[group] > -np.inf)])
+        flat = (picks + beams * count * np.arange(groups)[:, None]).ravel()
+        return flat // count, options.ravel()[flat], gains.ravel()[flat]
 
-    def wanted(self, live: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        """Keeps a prompt's rows until all the beams that it would return have ended, since scores only fall."""
-        settled = ended.reshape(-1, *self._scores.shape[1:])[..., : self._returned].all((1, 2))
-        return ~settled.repeat(self.width)
+    def end_segment(self) -> np.ndarray:
+        """Returns each beam's parent for the next segment, which is itself unless the search commits."""
+        rows = np.arange(self._scores.size)
+        if not self._settings.commits:
+            return rows
+        self._scores[:, 1:] = -np.inf
+        return rows - rows % self._settings.beams
 
-    def after_frame(self) -> np.ndarray | None:
-        if not self._commit:
-            return None
-        self._scores[..., 1:] = -np.inf
-        beams = self._scores.shape[-1]
-        return np.arange(self._scores.size) // beams * beams
+    @property
+    def returned(self) -> list[int]:
+        """The beams that make up the result. Once they have ended no other can overtake them, as scores only fall."""
+        return [row for row in range(self._scores.size) if row % self._settings.beams < self._settings.returned]
 
-    def results(self) -> tuple[np.ndarray, np.ndarray]:
-        all_rows = np.arange(self._scores.size).reshape(self._scores.shape)
-        rows, scores = (part[..., : self._returned].reshape(len(all_rows), -1) for part in (all_rows, self._scores))
+    def scores(self) -> np.ndarray:
+        """Returns the scores of the `returned` beams. Raises RunError if one of them is impossible."""
+        scores = self._scores.ravel()[self.returned]
         if not np.isfinite(scores).all():
             raise RunError("rollout.group_size: the search found fewer different candidates than this")
-        return rows, scores
+        return scores

@@ -1,39 +1,83 @@
 """The engine that runs the policy itself, for every kind and proposer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable
 
+import psutil
 import torch
 
 from rlsys.config.schema import Config
+from rlsys.errors import InputError
 from rlsys.model.loading import load_policy
 from rlsys.model.offload import Offloaded
 from rlsys.model.onednn import pack_linears
+from rlsys.model.policy import Policy
 from rlsys.model.weights import Bucket, load_buckets
-from rlsys.rollout.proposers.params import GenerationParams
+from rlsys.rollout.engines.server import Server
+from rlsys.rollout.engines.torch.cached_decoder import CachedDecoder
+from rlsys.rollout.engines.torch.decoder import Decoder
+from rlsys.rollout.engines.torch.generation import Generation
+from rlsys.rollout.engines.torch.stock_decoder import StockDecoder
+from rlsys.rollout.engines.torch.token_loop import TokenLoop
+from rlsys.rollout.proposers.params import SamplingParams, Turn
 from rlsys.trajectory import Group, Request
+
+# What `rollout.cache_gb: auto` takes: of main memory, and of what the weights leave of a worker's part of its GPU.
+_AUTO_CACHE_SHARE = {"cpu": 0.25, "cuda": 0.5}
 
 
 class TorchEngine:
-    """The `Engine` that generates with the same torch code as the learner."""
+    """The `Engine` that generates with the same torch code as the learner, on `gpu_share` of a GPU if it has one."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self.policy = load_policy(config).requires_grad_(False)
-        self.exact_logprobs = self.policy.model.dtype == torch.float32
-        pack_linears(self.policy)
-        self.loop = config.kind.torch_loop(self.policy)
+    def __init__(self, config: Config, gpu_share: float = 1.0) -> None:
+        self._cache_gb = config.rollout.cache_gb
+        self.policy = policy = load_policy(config).requires_grad_(False)
+        self.exact_logprobs = policy.model.dtype == torch.float32
+        pack_linears(policy)
+        self.format = config.kind.trajectory_format()
+        self.cache_bytes = _auto_cache_bytes(policy, gpu_share) if self._cache_gb == "auto" else self._cache_gb * 1e9
+        self.decoder: Decoder
+        if policy.shares_prefixes:
+            self.decoder = CachedDecoder(policy, config.model.micro_batch_tokens, self.cache_bytes)
+        else:
+            self.decoder = StockDecoder(policy)
+        self.loop = TokenLoop(policy, self.decoder, config.rollout.max_sequences)
+        self._server = Server[Generation, Group](self.loop.step, self.loop.abort)
 
     def load(self, buckets: Iterable[Bucket]) -> None:
-        """Loads new weights. There is nothing to forget, since no cache of trained weights outlives `propose`."""
+        assert self._server.is_idle
+        self.decoder.clear()
         load_buckets(self.policy.trained_parameters(), buckets)
         pack_linears(self.policy)
 
-    @torch.inference_mode()
-    def propose(self, requests: Sequence[Request], *, evaluation: bool, alone: bool = False) -> list[Group]:
-        return self.loop.generate(requests, GenerationParams(self._config, evaluation, alone))
+    async def generate(self, request: Request, params: SamplingParams, turn: Turn | None = None) -> Group:
+        """Does as `Engine.generate`. Raises InputError for a request that might not fit `rollout.cache_gb` alone."""
+        generation = Generation(request, params, turn, self.format)
+        prefix = len(generation.candidates[0].prefix)
+        added = self.format.most_added(request)
+        cost = self.decoder.cost(prefix, added, params.width)
+        if cost > 1 and self._cache_gb != "auto":
+            raise InputError(
+                f"rollout.cache_gb: is {self._cache_gb:g}, and prompt {request.prompt_id!r} alone may need "
+                f"{cost * self._cache_gb:.3g}, for {prefix:,} tokens and {params.width} x {added:,} new ones"
+            )
+        self.loop.add(generation, cost)
+        return await self._server.result(generation)
+
+    def forget(self, episode: Hashable) -> None:
+        self.decoder.forget(episode)
 
     def sleep(self) -> None:
-        self._offloaded = Offloaded(self)
+        self.decoder.clear()
+        self._offloaded = Offloaded((self.policy, self.format))
 
     def wake(self) -> None:
         self._offloaded.reload()
+
+
+def _auto_cache_bytes(policy: Policy, gpu_share: float) -> float:
+    """Returns the default budget. It follows from the hardware and not from what is free, so that runs repeat."""
+    if policy.device.type == "cpu":
+        return _AUTO_CACHE_SHARE["cpu"] * psutil.virtual_memory().total
+    memory = gpu_share * torch.cuda.get_device_properties(policy.device).total_memory
+    weights = sum(parameter.nbytes for parameter in policy.parameters())
+    return _AUTO_CACHE_SHARE["cuda"] * max(memory - weights, memory / 10)

@@ -1,7 +1,7 @@
-"""The decoder for models that cannot share prefixes."""
+"""The decoder for models that cannot share prefixes, such as those with ALiBi or state-space layers. They need it."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,52 +10,78 @@ from torch import Tensor
 
 from rlsys.errors import InputError
 from rlsys.model.policy import Policy
-from rlsys.model.tree.prefix_tree import Instructions
+from rlsys.rollout.engines.torch.decoder import Arrival
+from rlsys.trajectory import Instruction
 
 
 class StockDecoder:
-    """A `BranchingDecoder` on the model's own cache. It keeps one for each prompt, so that nothing is padded."""
+    """A `Decoder` on the model's own cache, with one for each request so that nothing is padded.
 
-    def __init__(self, policy: Policy, prompts: Sequence[np.ndarray], width: int, instructions: Instructions) -> None:
+    It keeps nothing between turns or frames, and so has no budget.
+    """
+
+    def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._prompts = prompts
-        self._instructions = instructions
         accepted = inspect.signature(policy.model.base_model.forward).parameters
         names = [name for name in ("cache", "past_key_values", "cache_params") if name in accepted]
         if not names:
             raise InputError(f"model.path: {type(policy.model).__name__} has no cache that rlsys knows how to use")
         self._cache_name = names[0]
-        self._owners = np.repeat(np.arange(len(prompts)), width)
-        self._caches: dict[int, Any] = {}
+        self._requests: list[_Request] = []
 
-    def start(self) -> Tensor:
-        return self.rewrite(np.arange(len(self._owners)), [self._prompts[owner] for owner in self._owners.tolist()])
+    @property
+    def hidden(self) -> Tensor:
+        return torch.cat([request.hidden for request in self._requests])
 
-    def rewrite(self, parents: np.ndarray, sequences: Sequence[np.ndarray]) -> Tensor:
-        self._owners = self._owners[parents]
-        self._caches = {}
-        hidden = []
-        for prompt in np.unique(self._owners).tolist():
-            rows = np.flatnonzero(self._owners == prompt).tolist()
-            hidden.append(self._run(prompt, np.stack([sequences[row] for row in rows])))
-        return torch.cat(hidden)
+    def cost(self, prefix: int, added: int, width: int) -> float:
+        return 0.0
 
-    def advance(self, parents: np.ndarray, tokens: np.ndarray) -> Tensor:
-        owners = self._owners[parents]
-        hidden = []
-        for prompt in list(self._caches):
-            before, now = np.flatnonzero(self._owners == prompt), np.flatnonzero(owners == prompt)
-            if not len(now):
-                del self._caches[prompt]
-                continue
-            if not np.array_equal(parents[now], before):
-                self._caches[prompt].reorder_cache(self._policy.tensor(parents[now] - before[0]))
-            hidden.append(self._run(prompt, tokens[now, None]))
-        self._owners = owners
-        return torch.cat(hidden)
+    def join(self, arrivals: Sequence[Arrival]) -> list[int]:
+        for arrival in arrivals:
+            self._requests.append(request := _Request(arrival.instruction))
+            self._run(request, np.stack(arrival.sequences))
+        return [sum(map(len, arrival.sequences)) for arrival in arrivals]
 
-    def _run(self, prompt: int, tokens: np.ndarray) -> Tensor:
-        inputs = {"input_ids": self._policy.tensor(tokens).long(), self._cache_name: self._caches.get(prompt)}
-        output = self._policy.backbone(np.full(tokens.size, self._instructions[prompt]), use_cache=True, **inputs)
-        self._caches[prompt] = output[self._cache_name]
-        return output.last_hidden_state[:, -1]
+    def select(self, parents: np.ndarray) -> None:
+        staying = []
+        start = 0
+        for request in self._requests:
+            count = len(request.hidden)
+            rows = parents[(parents >= start) & (parents < start + count)] - start
+            start += count
+            if len(rows):
+                staying.append(request)
+            if len(rows) and not np.array_equal(rows, np.arange(count)):
+                request.cache.reorder_cache(self._policy.tensor(rows))
+                request.hidden = request.hidden[self._policy.tensor(rows)]
+        self._requests = staying
+
+    def advance(self, tokens: np.ndarray) -> None:
+        ends = np.cumsum([len(request.hidden) for request in self._requests])
+        for request, of_request in zip(self._requests, np.split(tokens, ends[:-1]), strict=True):
+            self._run(request, of_request[:, None])
+
+    def keep(self, row: int, key: Hashable) -> None:
+        pass
+
+    def forget(self, key: Hashable) -> None:
+        pass
+
+    def clear(self) -> None:
+        self._requests = []
+
+    def _run(self, request: "_Request", tokens: np.ndarray) -> None:
+        inputs = {"input_ids": self._policy.tensor(tokens).long(), self._cache_name: request.cache}
+        output = self._policy.backbone(np.full(tokens.size, request.instruction), use_cache=True, **inputs)
+        request.cache = output[self._cache_name]
+        request.hidden = output.last_hidden_state[:, -1]
+
+
+class _Request:
+    """The rows of one request."""
+
+    hidden: Tensor  # [rows, width]
+
+    def __init__(self, instruction: Instruction | None) -> None:
+        self.instruction = instruction
+        self.cache: Any = None

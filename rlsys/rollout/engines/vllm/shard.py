@@ -1,6 +1,6 @@
 """What rlsys adds to each of vLLM's workers. vLLM mixes `Shard` into its worker class, and calls it by name."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
@@ -11,23 +11,35 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 from rlsys.utils.model_files import StoredTensor, read_tensors
 
+_SEPARATOR = "@"
+
+
+def request_id(number: int, temperature: float) -> str:
+    """Returns the id for a request. It carries the temperature, as nothing else of ours reaches a shard's batch."""
+    return f"{number}{_SEPARATOR}{float(temperature)!r}{_SEPARATOR}"  # vLLM appends to it
+
 
 class Shard:
     """The methods that the engine calls on every tensor-parallel worker. In each, `self` is vLLM's worker."""
 
-    def shape_logits(self: Any, temperature: float, classes: int | None) -> None:
-        """Makes the model divide its logits by `temperature`, and rule out all but the first `classes` if given.
+    def shape_logits(self: Any, classes: int | None) -> None:
+        """Makes the model divide each request's logits by its temperature, and rule out all but the first `classes`.
 
         vLLM's raw log-probabilities then hold both. Its processed ones would follow top-p, top-k and min length too.
         """
         model = self.get_model()
-        unshaped = vars(self).setdefault("_unshaped_logits", model.compute_logits)
+        unshaped = model.compute_logits
+        batch = _current_batch(self.model_runner)
 
         def shaped(*args: Any, **options: Any) -> Tensor | None:
             logits = unshaped(*args, **options)
             if logits is None:  # only one shard has them
                 return None
-            logits = logits.float() / temperature
+            temperatures = [float(name.split(_SEPARATOR)[1]) for name in batch().req_ids]
+            if len(set(temperatures)) == 1:
+                logits = logits.float() / temperatures[0]
+            else:
+                logits = logits.float() / torch.tensor(temperatures, device=logits.device)[:, None]
             if classes is not None:
                 logits[:, classes:] = -torch.inf
             return logits
@@ -71,6 +83,22 @@ class Shard:
         adapter = manager.get_adapter(number)
         used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
         return [name for name, layer in adapter.loras.items() if id(layer) not in used]
+
+
+def _current_batch(runner: Any) -> Callable[[], Any]:
+    """Returns a function that gives the batch whose logits are being computed. It has a row for each of `req_ids`."""
+    if hasattr(runner, "input_batch"):
+        return lambda: runner.input_batch
+    # vLLM's second model runner makes a batch for each step, and passes it to `sample`.
+    sample = runner.sample
+    batches = [None]
+
+    def noting(hidden_states: Tensor, input_batch: Any, *args: Any, **options: Any) -> Any:
+        batches[0] = input_batch
+        return sample(hidden_states, input_batch, *args, **options)
+
+    runner.sample = noting
+    return lambda: batches[0]
 
 
 def _is_derived(model: nn.Module, name: str) -> bool:

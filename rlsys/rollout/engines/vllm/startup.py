@@ -12,6 +12,7 @@ from rlsys.errors import InputError, RunError
 from rlsys.model.loading import compute_type
 from rlsys.model.model_config import whole_config
 from rlsys.rollout.engines.vllm.scratch import scratch_as_temporary_folder
+from rlsys.rollout.engines.vllm.weights import merges_adapters
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has kernels for
 # The share that vLLM takes of the memory that is free for it.
@@ -49,7 +50,7 @@ def start(config: Config, kind_arguments: Mapping[str, Any], share: float, *, sl
         "use_tqdm_on_load": False,
     }
     arguments |= kind_arguments
-    if config.lora.rank:
+    if config.lora.rank and not merges_adapters(config):
         max_rank = min(rank for rank in _LORA_RANKS if rank >= config.lora.rank)
         arguments |= {"enable_lora": True, "max_lora_rank": max_rank}
     if torch.cuda.is_available():

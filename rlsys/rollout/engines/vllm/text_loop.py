@@ -1,6 +1,6 @@
 """What the vLLM engine asks of a kind of policy, and the answer for text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,11 +8,12 @@ import numpy as np
 from rlsys.config.schema import Config
 from rlsys.rollout.completions import Completions
 from rlsys.rollout.diagnostics import diagnose
-from rlsys.rollout.proposers.candidates import require_finite
+from rlsys.rollout.proposers.sampling import require_finite
 from rlsys.trajectory import Group, Request, Trajectory
+from rlsys.utils.waiting import together
 
-# Takes vLLM's prompts, and for each more arguments of its `SamplingParams`. Returns a `RequestOutput` for each.
-Sample = Callable[[list[dict[str, Any]], list[dict[str, Any]]], list[Any]]
+# Takes one of vLLM's prompts, and more arguments of its `SamplingParams`. Returns a `RequestOutput` with one sample.
+Sample = Callable[[dict[str, Any], dict[str, Any]], Awaitable[Any]]
 
 
 class VllmLoop(Protocol):
@@ -23,8 +24,8 @@ class VllmLoop(Protocol):
     def engine_arguments(self) -> dict[str, Any]:
         """Returns the arguments of `vllm.LLM` that it needs."""
 
-    def generate(self, sample: Sample, requests: Sequence[Request], width: int) -> list[Group]:
-        """Returns a group of `width` trajectories for each request."""
+    async def generate(self, sample: Sample, request: Request, streams: Sequence[np.random.Generator]) -> Group:
+        """Returns a group with a trajectory for each of the random `streams`."""
 
 
 class VllmTextLoop:
@@ -43,19 +44,19 @@ class VllmTextLoop:
         longest = config.data.max_prompt_tokens + new_tokens
         return {"max_model_len": min(longest, self._tokenizer.context_length or longest)}
 
-    def generate(self, sample: Sample, requests: Sequence[Request], width: int) -> list[Group]:
-        prompts = [self._prompt(request) for request in requests]
-        answers = sample(prompts, [self._options(request, width) for request in requests])
-        return [self._group(request, answer) for request, answer in zip(requests, answers, strict=True)]
+    async def generate(self, sample: Sample, request: Request, streams: Sequence[np.random.Generator]) -> Group:
+        prompt = self._prompt(request)
+        answers = await together(*(sample(prompt, self._options(stream)) for stream in streams))
+        trajectories = tuple(self._trajectory(request, answer) for answer in answers)
+        return Group(trajectories, diagnose(trajectories, None, frames=False), prefilled=sum(map(prefilled, answers)))
 
     def _prompt(self, request: Request) -> dict[str, Any]:
         return {"prompt_token_ids": request.tokens.tolist()}
 
-    def _options(self, request: Request, width: int) -> dict[str, Any]:
+    def _options(self, stream: np.random.Generator) -> dict[str, Any]:
         rollout = self._config.rollout
         return {
-            "seed": request_seed(request.seed),
-            "n": width,
+            "seed": next_seed(stream),
             "max_tokens": rollout.max_new_tokens,
             "min_tokens": rollout.min_new_tokens,
             "stop": rollout.stop,
@@ -66,25 +67,27 @@ class VllmTextLoop:
             "logit_bias": dict.fromkeys(self._tokenizer.banned_ids, -np.inf) or None,
         }
 
-    def _group(self, request: Request, answer: Any) -> Group:
-        trajectories = tuple(self._trajectory(request, output) for output in answer.outputs)
-        return Group(trajectories, diagnose(trajectories, None, frames=False))
-
-    def _trajectory(self, request: Request, output: Any) -> Trajectory:
-        chosen, logprobs = chosen_steps(output)
-        end = self._completions.end(chosen, 0 if self._config.rollout.stop else len(chosen) - 1)
+    def _trajectory(self, request: Request, answer: Any) -> Trajectory:
+        chosen, logprobs = chosen_steps(answer)
+        end = self._completions.end(chosen.tolist(), 0 if self._config.rollout.stop else len(chosen) - 1)
         return self._completions.trajectory(
             request.tokens, request.pictures, chosen[:end], logprobs[:end], ended=bool(end)
         )
 
 
-def request_seed(seed: int, *place: int) -> int:
-    """Returns a seed for one place in a group. vLLM adds to it for each sample, and the sum must fit 63 bits."""
-    return int(np.random.default_rng([seed, *place]).integers(1 << 62))
+def next_seed(stream: np.random.Generator) -> int:
+    """Returns a seed for vLLM from a row's random stream."""
+    return int(stream.integers(1 << 62))
 
 
-def chosen_steps(output: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the tokens of one of vLLM's completions, and their log-probabilities."""
+def prefilled(answer: Any) -> int:
+    """Returns how many tokens of a `RequestOutput`'s prompt vLLM did not find in its cache."""
+    return len(answer.prompt_token_ids) - (answer.num_cached_tokens or 0)
+
+
+def chosen_steps(answer: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the tokens of a `RequestOutput`'s sample, and their log-probabilities."""
+    (output,) = answer.outputs
     # The chosen token's entry comes first at each position.
     logprobs = np.array(output.logprobs.logprobs, np.float32)[np.array(output.logprobs.start_indices)]
     require_finite(logprobs)

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from vllm.lora.request import LoRARequest
 
-from rlsys.config.schema import Config
+from rlsys.config.schema import Config, LoraConfig
 from rlsys.errors import RunError
-from rlsys.model.loading import empty_policy
+from rlsys.model.loading import compute_type, empty_policy, read_policy
 from rlsys.model.stored import StoredLayout, first_names
-from rlsys.model.weights import Bucket, checked_tensors
+from rlsys.model.weights import Bucket, checked_tensors, load_buckets
 from rlsys.rollout.engines.vllm.relay import relay
 from rlsys.rollout.engines.vllm.scratch import scratch_folder
 
@@ -23,13 +24,25 @@ _PEFT_PREFIX = "base_model.model."
 _ADVICE = "rlsys cannot train this model with vLLM, so set rollout.engine=torch"
 
 
+def merges_adapters(config: Config) -> bool:
+    """Returns whether vLLM gets whole weights in a job with LoRA, because its adapters reach experts."""
+    adapters = empty_policy(config).adapters if config.lora.rank and config.lora.experts else None
+    return adapters is not None and adapters.has_experts
+
+
 class Weights:
-    """Loads each new version of the policy into `llm`, as whole weights or as a LoRA adapter."""
+    """Loads each new version of the policy into `llm`, as whole weights or as a LoRA adapter.
+
+    An adapter that reaches experts is merged on its way, as vLLM takes those for only some models and devices. For
+    that, this holds the base weights in main memory.
+    """
 
     def __init__(self, llm: Any, config: Config) -> None:
         self._llm = llm
         self._shards = config.rollout.tensor_parallel
-        self._policy = empty_policy(config)
+        self._merges = merges_adapters(config)
+        self._policy = read_policy(config, compute_type(config)) if self._merges else empty_policy(config)
+        self._names = first_names(empty_policy(replace(config, lora=LoraConfig())).model)
         self._layout = StoredLayout(config)
         self._trains_vision = config.model.train_vision
         self._folder = tempfile.TemporaryDirectory(dir=scratch_folder())
@@ -41,7 +54,11 @@ class Weights:
             {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
             for tensors in checked_tensors(self._policy.trained_parameters(), buckets)
         )
-        if self._policy.adapters:
+        if self._merges:
+            assert self._policy.adapters
+            load_buckets(self._policy.trained_parameters(), buckets)
+            self._reload({name: weight} for name, weight in self._policy.adapters.merged_weights())
+        elif self._policy.adapters:
             self._swap_adapter(named)
         else:
             self._reload(named)
@@ -50,7 +67,7 @@ class Weights:
 
     def _reload(self, buckets: Iterator[dict[str, Tensor]]) -> None:
         """Replaces all weights. vLLM builds each layer anew, so the untrained tensors come from the model's files."""
-        names = first_names(self._policy.model)  # a tied weight goes under each of its names
+        names = self._names  # a tied weight goes under each of its names
         stored = self._layout.as_stored(
             {name: tensors[first] for name, first in names.items() if first in tensors} for tensors in buckets
         )

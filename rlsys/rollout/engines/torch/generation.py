@@ -1,0 +1,117 @@
+"""One request in the torch engine: its candidates, and how its proposer takes them from step to step."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rlsys.rollout.candidates import Candidate, Lineage, TrajectoryFormat
+from rlsys.rollout.engines.torch.decoder import Arrival
+from rlsys.rollout.proposers.params import SamplingParams, Turn, random_streams
+from rlsys.rollout.proposers.search import NO_TOKEN, BeamSearch
+from rlsys.trajectory import Group, Request
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """For one row: the class sampled for each factor, or in a search its likeliest tokens."""
+
+    choices: list[int]
+    logprobs: list[float]
+
+
+class Generation:
+    """A request from its arrival to its group. A member is an index into `candidates`."""
+
+    def __init__(
+        self, request: Request, params: SamplingParams, turn: Turn | None, trajectory_format: TrajectoryFormat[Any]
+    ) -> None:
+        self.request = request
+        self.params = params
+        self.turn = turn
+        self._format = trajectory_format
+        self.candidates: list[Candidate] = [trajectory_format.start(request) for _ in range(params.width)]
+        self.streams = [] if params.search else random_streams(request.seed, params.width, turn)
+        self.live = list(range(params.width))  # the members that are rows of the decoder, in its order
+        self.prefilled = 0
+        self._search = BeamSearch(params.width, params.search) if params.search else None
+        self._fed = 0  # how many of each candidate's `added` the decoder has read
+        self._origins = np.arange(params.width)  # each member's ancestor at the start of the segment
+        self._parents: list[np.ndarray] = []  # those origins, for each finished segment
+
+    @property
+    def is_done(self) -> bool:
+        return all(self.candidates[member].is_done for member in self._returned())
+
+    @property
+    def starts_segment(self) -> bool:
+        """Whether its rows have a new prefix, with which they must join the decoder again."""
+        return not self.candidates[self.live[0]].added
+
+    def cache_key(self, row: int) -> Hashable:
+        """Returns the key under which the decoder keeps one of its rows, for the next turn or segment."""
+        return self.turn.episode if self.turn else (self, row)
+
+    def arrival(self) -> Arrival:
+        """Returns its rows for the decoder, at the start of a segment."""
+        sequences = [self.candidates[member].prefix for member in self.live]
+        return Arrival(sequences, self.candidates[0].instruction, hash((self.request.seed, self.params.width)))
+
+    def chooses(self, member: int) -> bool:
+        """Returns whether a member takes a step now. It does not while forced inputs are still to be read."""
+        return len(self.candidates[member].added) == self._fed
+
+    def step(self, proposals: dict[int, Proposal]) -> list[int]:
+        """Takes a proposal for each member that `chooses`. Returns the parent of each row, among its former rows."""
+        parents: Sequence[int] = range(self.params.width)
+        if self._search:
+            parents = self._search_step(self._search, proposals)
+        else:
+            for member, proposal in proposals.items():
+                self.candidates[member].take(proposal.choices, proposal.logprobs)
+        former_rows = {member: row for row, member in enumerate(self.live)}
+        self.live = [member for member, candidate in enumerate(self.candidates) if not candidate.is_done]
+        rows = [former_rows[parents[member]] for member in self.live]
+        if self.is_done or self.starts_segment:
+            self._end_segment()
+        return rows
+
+    def next_inputs(self) -> list[int]:
+        """Returns the id that each row reads next, and counts those as read."""
+        self._fed += 1
+        return [self.candidates[member].added[self._fed - 1] for member in self.live]
+
+    def group(self) -> Group:
+        """Returns the result, once it `is_done`."""
+        lineage = Lineage(self._search.scores() if self._search else None, np.stack(self._parents))
+        group = self._format.group(self.request, [self.candidates[member] for member in self._returned()], lineage)
+        return replace(group, prefilled=self.prefilled)
+
+    def _returned(self) -> Sequence[int]:
+        return self._search.returned if self._search else range(self.params.width)
+
+    def _search_step(self, search: BeamSearch, proposals: dict[int, Proposal]) -> list[int]:
+        tokens = np.array([proposal.choices for proposal in proposals.values()])
+        logprobs = np.array([proposal.logprobs for proposal in proposals.values()])
+        parents, *step = (part.tolist() for part in search.choose(list(proposals), tokens, logprobs))
+        self._inherit(parents)
+        for candidate, token, logprob in zip(self.candidates, *step, strict=True):
+            if token != NO_TOKEN:
+                candidate.take([token], [logprob])
+        return parents
+
+    def _inherit(self, parents: list[int]) -> None:
+        """Gives each member the history of its parent. A parent's first child is the parent itself, and no copy."""
+        self.candidates = [
+            self.candidates[parent].fork() if parent in parents[:member] else self.candidates[parent]
+            for member, parent in enumerate(parents)
+        ]
+        self._origins = self._origins[parents]
+
+    def _end_segment(self) -> None:
+        if self._search:
+            self._inherit(self._search.end_segment().tolist())
+        self._parents.append(self._origins)
+        self._origins = np.arange(self.params.width)
+        self._fed = 0
