@@ -19,7 +19,7 @@ from rlsys.cluster.roles import ROLES
 # By role, the calls that run the model (1), and the calls inside those that do not (-1).
 CALLS = {
     "rollout": {
-        "rollout.engines.torch.engine:TorchEngine.propose": 1,
+        "rollout.engines.torch.token_loop:TokenLoop.step": 1,
         "rollout.completions:Completions.trajectory": -1,
     },
     "reference": {"reference.worker:ReferenceWorker.score": 1, "model.policy:Policy.pack": -1},

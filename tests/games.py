@@ -49,7 +49,7 @@ def turns_keep_their_ids_and_only_they_are_trained(configure, tmp_path):
     from tests.local import LocalJob, random_rewards
 
     rows = tiny.write_rows(tmp_path / "chat.jsonl", [{"prompt": "ef"}, {"prompt": "g"}])
-    sampling = "rollout={temperature: 4, group_size: 12, max_new_tokens: 8, stop: [e, f, g, h]}"
+    sampling = "rollout={temperature: 12, group_size: 24, max_new_tokens: 8, stop: [e, f, g, h]}"
     env = f"env={{fn: '{__file__}:Chatter', max_turns: 3}}"
     plan = make_plan(configure(f"data={{train: {rows}, as_chat: true}}", "rewards=[]", sampling, env))
     job, oracle = LocalJob(plan.config), plain.Trainer(plan.config)
@@ -62,7 +62,7 @@ def turns_keep_their_ids_and_only_they_are_trained(configure, tmp_path):
             forced = "".join(tiny.TOKENS[token] for token in np.delete(whole, steps.positions + 1))
             assert forced == f"<s>{prompt.text}:?" + ":gh:?" * (turns - 1)
             assert made.environment_reward in (0.5 * turns, 0.5 * (turns - 1))
-            expected = plain.forward(oracle.model, made, 4)[1].detach()
+            expected = plain.forward(oracle.model, made, 12)[1].detach()
             np.testing.assert_allclose(steps.logprobs[:, 0], expected, atol=1e-3)
             spelled |= {(tiny.TOKENS[a], tiny.TOKENS[b]) for a, b in itertools.pairwise(whole)}
     assert spelled & {("a", "b"), ("c", "d")}  # which the tokenizer would have merged

@@ -62,7 +62,7 @@ def write_model(folder, architecture, head=16):
         processor, options = transformers.Gemma3Processor, {"image_seq_length": 4}
     elif architecture.startswith("gemma4"):
         # The large models see an image both ways in their windows. The small ones embed each token for each layer.
-        text |= _WINDOWED | {"head_dim": head, "global_head_dim": head, "pad_token_id": 2, "sliding_window": 40}
+        text |= _WINDOWED | {"head_dim": head, "global_head_dim": head, "pad_token_id": 2, "sliding_window": 80}
         text |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": len(ids)}
         if architecture == "gemma4":
             text |= {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
@@ -70,7 +70,7 @@ def write_model(folder, architecture, head=16):
         vision |= {
             "num_attention_heads": 2,
             "num_key_value_heads": 2,
-            "pooling_kernel_size": 1,
+            "pooling_kernel_size": 2,
             "position_embedding_size": 80,
         }
         tokens = {f"{name}_id": ids[by_role[name]] for name in ("image_token", "video_token", "audio_token")}
@@ -78,7 +78,7 @@ def write_model(folder, architecture, head=16):
             transformers.Gemma4Config(text_config=text, vision_config=vision, **tokens),
             by_role["image_token"],
         )
-        images = transformers.Gemma4ImageProcessorPil(patch_size=2, pooling_kernel_size=1, max_soft_tokens=70)
+        images = transformers.Gemma4ImageProcessorPil(patch_size=2, pooling_kernel_size=2, max_soft_tokens=70)
         processor, options = (
             transformers.Gemma4Processor,
             {"feature_extractor": transformers.Gemma4AudioFeatureExtractor()},

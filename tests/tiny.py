@@ -85,7 +85,12 @@ FAMILIES = {
     "deepseek_v3": _ROUTED
     | {"q_lora_rank": 32, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "rope_parameters": _YARN},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "lfm2": {
+        "layer_types": ["conv", "full_attention"],
+        "block_auto_adjust_ff_dim": False,
+        "conv_dim": 64,
+        "block_dim": 64,
+    },
 }
 CONVERTED = FAMILIES | {
     "ernie4_5_moe": {"moe_intermediate_size": 64, "moe_num_experts": 4, "moe_k": 2},

@@ -218,7 +218,8 @@ class Pool(Generic[A]):
         """Gives a worker one call after another, until it may go. Several of these may run for one worker."""
         load = self._loads[index]
         while True:
-            await self._until(lambda: self._may_go(index) or self._is_next_in_line(index))
+            # They all end together, since the pool may grow again while one still has a call.
+            await self._until(lambda: not load.calls if self._may_go(index) else self._is_next_in_line(index))
             if self._may_go(index):
                 return
             work = self._queue.popleft()

@@ -9,7 +9,7 @@ import math
 from rlsys.config.schema import Config
 
 _EPISODE_CALLS = 4
-_MOST_WAVES = 8  # a unit of text fills the engine this many times at most, since rewards wait for its end
+_MOST_WAVES = 4  # a unit of text fills the engine this many times at most, since rewards wait for its end
 
 
 def rollout_calls(config: Config) -> int:
@@ -32,4 +32,9 @@ def unit_size(config: Config, workers: int, prompts: int, sequences_each: int) -
 
 def waves(config: Config, prompts: int, sequences_each: int) -> int:
     """Returns how many times a unit of `prompts` fills an engine."""
-    return math.ceil(prompts / max(1, config.rollout.max_sequences // sequences_each))
+    return math.ceil(prompts / wave_size(config, sequences_each))
+
+
+def wave_size(config: Config, sequences_each: int) -> int:
+    """Returns how many groups fill an engine once. No call to a reference or a reward gets more."""
+    return max(1, config.rollout.max_sequences // sequences_each)

@@ -90,7 +90,7 @@ class ModelConfig:
     )
     micro_batch_tokens: int = option(
         4096,
-        "Most tokens in one forward pass; a shared prefix counts once. Lower it to save memory.",
+        "Tokens in one forward pass; a shared prefix counts once. Lower it to save memory.",
         at_least=1,
         may_change=True,
     )

@@ -116,7 +116,7 @@ def check_decoders(folder: Path, precision: str = "fp32") -> str:
     pairs = {}
     for name in ("sampling", "beams"):
         decoder = CachedDecoder(policy, pass_tokens=128, cache_bytes=1e9)
-        decoder.join([Arrival([prompt] * _GROUP_SIZE, family=index) for index, prompt in enumerate(prompts)])
+        decoder.join([Arrival([prompt] * _GROUP_SIZE, group=index) for index, prompt in enumerate(prompts)])
         rows = [prompt.tolist() for prompt in prompts for _ in range(_GROUP_SIZE)]
         for _ in range(6):
             if name == "beams":

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -60,12 +60,6 @@ def join_ranks(rendezvous: Rendezvous, device: torch.device) -> None:
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
-def gather_whole(modules: Iterable[nn.Module]) -> None:
-    """Has stage 3 gather all the parameters below each of `modules` when it is called. Call it before `ZeroEngine`."""
-    for module in modules:
-        deepspeed.utils.set_z3_leaf_module(module, True)
-
-
 class ZeroEngine:
     """Trains a module with AdamW under ZeRO. All methods are collective: every rank calls them, in the same order."""
 
@@ -73,13 +67,13 @@ class ZeroEngine:
         self,
         module: nn.Module,
         value_head: nn.Module | None,
-        external: Sequence[Tensor],
+        external: Mapping[nn.Module, Sequence[Tensor]],
         config: OptimizerConfig,
         layout: LearnerConfig,
     ) -> None:
         """`value_head` is the part of `module` that has a learning rate of its own.
 
-        `external` are the parameters that `module.forward` reads outside the modules that own them.
+        `external` holds, by the module that reads them, the parameters that are read without a call of their owner.
         """
         self.rank = dist.get_rank()
         self.ranks = dist.get_world_size()
@@ -108,8 +102,9 @@ class ZeroEngine:
         self._engine = deepspeed.initialize(model=module, optimizer=self._adam, config=settings)[0]
         self._engine.enable_backward_allreduce = not whole
         if stage == 3:
-            for parameter in external:
-                deepspeed.zero.register_external_parameter(module, parameter)
+            for reader, parameters in external.items():
+                for parameter in parameters:
+                    deepspeed.zero.register_external_parameter(reader, parameter)
         # At stage 0 the optimiser holds one whole master tensor a parameter, in the order that it was given them.
         names = [name for group in groups for name in group]
         self._masters = dict(zip(names, _optimized_tensors(self._adam), strict=True)) if stage == 0 else {}
@@ -215,6 +210,8 @@ class ZeroEngine:
     def _settings(self, max_grad_norm: float) -> dict[str, Any]:
         zero: dict[str, Any] = {"stage": self._stage, "overlap_comm": False}
         zero["reduce_bucket_size"] = _BUCKET_ELEMENTS[self._device.type]
+        # A layer's experts are one tensor, which every rank reads. As a leaf, it could reduce its gradients too early.
+        zero["leaf_module"] = {"classes": []}
         for part in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[self._offload]:
             zero[f"offload_{part}"] = {"device": "cpu", "pin_memory": self._device.type == "cuda"}
         settings = {

@@ -14,18 +14,23 @@ Schedule = list[tuple[Direction, MicroBatch]]
 def common_order(orders: Sequence[Sequence[Direction]]) -> list[Direction]:
     """Returns an order that holds each of the ranks' `orders`, and one pass each way at least.
 
-    It goes forward whenever a rank does: the others can always start a filler, but may have nothing to take backward.
+    A rank can always start a filler, but can go backward out of turn only with a filler that it has started. So the
+    order goes backward whenever all ranks can, which also keeps few fillers open.
     """
     remaining = [deque(order) for order in orders]
+    open_fillers = [0] * len(orders)
     common = []
-    while any(remaining):
-        due = {order[0] for order in remaining if order}
-        common.append(Direction.FORWARD if Direction.FORWARD in due else Direction.BACKWARD)
-        for order in remaining:
-            if order and order[0] is common[-1]:
-                order.popleft()
-    common = common or [Direction.FORWARD]
-    return common + [Direction.BACKWARD] * (2 * common.count(Direction.FORWARD) - len(common))
+    while any(remaining) or any(open_fillers):
+        due = [order[0] if order else None for order in remaining]
+        all_can = all(own is Direction.BACKWARD or fillers for own, fillers in zip(due, open_fillers, strict=True))
+        direction = Direction.BACKWARD if all_can else Direction.FORWARD
+        common.append(direction)
+        for rank, own in enumerate(due):
+            if own is direction:
+                remaining[rank].popleft()
+            else:
+                open_fillers[rank] += 1 if direction is Direction.FORWARD else -1
+    return common or list(Direction)
 
 
 def fill_up(schedule: Schedule, common: Sequence[Direction], make_filler: Callable[[], MicroBatch]) -> Schedule:

@@ -11,7 +11,7 @@ import torch
 from rlsys.config.schema import Config
 from rlsys.errors import InputError, RunError
 from rlsys.learner.algorithm import Algorithm, learning_rate, value_learning_rate
-from rlsys.learner.engine import STATES, Rendezvous, ZeroEngine, gather_whole, join_ranks
+from rlsys.learner.engine import STATES, Rendezvous, ZeroEngine, join_ranks
 from rlsys.learner.module import LearnerModule
 from rlsys.learner.shares import Example, Share, owned_indices
 from rlsys.learner.storage import POLICY_PREFIX, PartWriter, part_files, read_part
@@ -45,11 +45,14 @@ class LearnerWorker:
         self.policy = load_policy(config)
         if config.model.activation_checkpointing:
             self.policy.checkpoint_activations()
+        elif self.policy.adapters:
+            self.policy.adapters.recompute_experts()
         join_ranks(rendezvous, self.policy.device)
         self.module = LearnerModule(self.policy, config, critic=self._algorithm.has_critic)
-        gather_whole(self.policy.indivisible_modules())
+        external = self.policy.adapters.borrowed_parameters() if self.policy.adapters else {}
+        external[self.module] = self.policy.head_parameters()
         self.engine = ZeroEngine(
-            self.module, self.module.value_head, self.policy.head_parameters(), config.optimizer, config.cluster.learner
+            self.module, self.module.value_head, external, config.optimizer, config.cluster.learner
         )
         self._counters = Counters()
         sizes = {name: shape.numel() for name, shape in self.engine.shapes.items()}

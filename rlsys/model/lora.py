@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from rlsys.config.schema import Config
@@ -42,12 +44,33 @@ class Adapters:
         )
         with seeded(config.run.seed):  # every actor must start from the same weights
             self._wrapper = peft.get_peft_model(model, settings, autocast_adapter_dtype=False).eval()
+        self._expert_layers: list[Any] = [layer for layer in model.modules() if type(layer).__name__ == "ParamWrapper"]
+        self._base_experts: dict[nn.Module, torch.Tensor] = {}
         settings.base_model_name_or_path = config.model.path
         settings.revision = config.model.revisions.get(config.model.path)
 
-    def expert_layers(self) -> list[nn.Module]:
-        """Returns the modules that add an adapter to a stack of experts' weights before they call the experts."""
-        return [module for module in self._model.modules() if type(module).__name__ == "ParamWrapper"]
+    def borrowed_parameters(self) -> dict[nn.Module, list[torch.Tensor]]:
+        """Returns the layers that adapt experts, each with the parameters that it reads without calling their owner."""
+        return {layer: list(layer.parameters()) for layer in self._expert_layers}
+
+    def recompute_experts(self) -> None:
+        """Makes the backward pass add the adapters to the experts again, or each pass would keep a copy of them all."""
+        inner = {layer.base_layer for layer in self._expert_layers}
+        for layer in set(self._expert_layers) - inner:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    @torch.no_grad()
+    def fold_experts(self) -> None:
+        """Adds the adapters into the experts' weights for decoding, where peft would add them for each token.
+
+        Call it again whenever the adapters change. It holds the base weights in main memory, so they are never rounded.
+        """
+        for layer in self._expert_layers:
+            weight = layer.get_param()
+            if layer not in self._base_experts:
+                self._base_experts[layer] = weight.to("cpu", copy=True)
+                layer.forward = layer.base_layer.__call__
+            weight.copy_(self._base_experts[layer]).add_(layer.get_delta_weight("default"))
 
     @torch.no_grad()
     def merged_weights(self) -> Iterator[tuple[str, torch.Tensor]]:

@@ -122,10 +122,6 @@ class Policy(nn.Module):
         """Returns the parameters that `heads` reads without calling the module that owns them."""
         return list(self.model.get_output_embeddings().parameters())
 
-    def indivisible_modules(self) -> list[nn.Module]:
-        """Returns the modules that read their children's parameters without calling those children."""
-        return recurrent_mixers(self) + (self.adapters.expert_layers() if self.adapters else [])
-
     def pack(self, trajectories: Sequence[Trajectory], budget: int) -> PackedBatch:
         """Returns the trajectories as tables of steps, and as micro-batches of at most `budget` tokens."""
         return PackedBatch(trajectories, self.factors, budget, share=self.shares_prefixes, device=self.device)

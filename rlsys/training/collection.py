@@ -10,7 +10,7 @@ from rlsys.cluster.pool import Label, Pool
 from rlsys.cluster.remote import fetched_on_arrival, remote_call, store
 from rlsys.cluster.roles import REFERENCE, ROLLOUT
 from rlsys.cluster.weight_sync import Published
-from rlsys.cluster.work_units import unit_size, waves
+from rlsys.cluster.work_units import unit_size, wave_size, waves
 from rlsys.cluster.workers import Workers
 from rlsys.config.schema import Config
 from rlsys.data.dataset import demonstration
@@ -138,8 +138,7 @@ class Collector:
         # Where there are more reference workers than rollout workers, a unit is cut again to keep them all busy.
         rollout_workers = self._workers.pool(ROLLOUT).size if self._workers.has(ROLLOUT) else 1
         size = math.ceil(len(groups) / math.ceil(pool.size / rollout_workers))
-        # A call's memory and time follow its size, so it gets no more than an engine decodes at once.
-        size = min(size, max(1, self._config.rollout.max_sequences // len(groups[0].completions)))
+        size = min(size, wave_size(self._config, len(groups[0].completions)))
 
         async def score(part: Sequence[GroupRecord]) -> list[Ref[ReferenceScores]]:
             call = remote_call(ReferenceActor.score, *(fetched_on_arrival(group.ref) for group in part))

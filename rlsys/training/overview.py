@@ -6,6 +6,9 @@ from itertools import groupby
 import numpy as np
 
 from rlsys.config.schema import Config
+from rlsys.model.loading import empty_model
+from rlsys.model.probes import why_not_a_tree
+from rlsys.model.tree.recurrent_layers import recurrent_mixers
 from rlsys.training.plan import Plan
 from rlsys.trajectory import TEXT, Segment
 
@@ -23,6 +26,7 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
     return {
         "model": f"{config.model.path}: {config.model.kind}, {plan.parameters / 1e6:,.1f}M parameters, "
         f"precision {config.model.precision}",
+        "prefixes": _prefixes(config),
         **({"from": f"step {parent.step} of {parent.run}, with its optimiser's state"} if parent else {}),
         **({"LoRA": f"rank {config.lora.rank}, {plan.published:,} parameters"} if config.lora.rank else {}),
         "data": f"{len(plan.train):,} prompts to train, {len(plan.held_out):,} {evaluated}, "
@@ -59,6 +63,15 @@ def first_prompt(plan: Plan) -> dict[str, str]:
         last = target.steps[TEXT].choices[-1]
         facts["its completion"] = spelled(np.concatenate([target.tokens[len(prompt.tokens) :], last]))
     return facts | {"end tokens": " ".join(tokenizer.end_tokens) or "none"}
+
+
+def _prefixes(config: Config) -> str:
+    """Returns which path the model's layers allow. Each worker confirms it with the weights, and says if it cannot."""
+    language = empty_model(config).get_decoder()
+    if reason := why_not_a_tree(language, wanted=config.model.share_prefixes):
+        return f"not shared, so sequences run separately: {reason}"
+    recurrent = len(recurrent_mixers(language))
+    return "computed once" + (f", also through its {recurrent} recurrent layers" if recurrent else "")
 
 
 def _batch(plan: Plan) -> str:

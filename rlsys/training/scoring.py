@@ -8,6 +8,7 @@ from rlsys.cluster.calls import result
 from rlsys.cluster.pool import Label, Limit, Pool
 from rlsys.cluster.remote import fetched_on_arrival, remote_call
 from rlsys.cluster.roles import REWARD, ROLES, ROLLOUT
+from rlsys.cluster.work_units import wave_size
 from rlsys.cluster.workers import Workers
 from rlsys.rewards.arguments import TrainerState
 from rlsys.rewards.conventions import Scores
@@ -42,7 +43,7 @@ class Scorer:
         return await together(*totals)
 
     async def _reward(self, index: int, groups: Sequence[GroupRecord], state: TrainerState) -> list[Scores]:
-        """An async reward gets all the groups at once, and any other a few at a time, on whichever worker is free."""
+        """An async reward gets many groups at once, and any other a few at a time, on whichever worker is free."""
         reward = self._config.rewards[index]
         at_once = index in self._plan.async_rewards
         pool: Pool[RewardActor] = self._workers.pool(ROLES[reward.role])
@@ -57,7 +58,9 @@ class Scorer:
             )
 
         few = self._config.data.prompts_per_step // max(_CALLS, _CALLS_A_WORKER * pool.size)
-        size = max(1, len(groups) if at_once else min(few, _MOST_GROUPS_A_CALL))
+        size = max(1, min(few, _MOST_GROUPS_A_CALL))
+        if at_once and groups:
+            size = wave_size(self._config, len(groups[0].completions))
         parts = [groups[start : start + size] for start in range(0, len(groups), size)]
         return [scores for answer in await together(*map(score, parts)) for scores in answer]
 

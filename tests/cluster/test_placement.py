@@ -142,6 +142,6 @@ def test_the_gpus_that_a_job_asks_of_an_autoscaler(configure, overrides, gpus):
 def test_work_units(configure):
     assert [unit_size(configure(), workers, 8, 4) for workers in (1, 2, 3)] == [8, 2, 2]
     assert unit_size(configure("rollout.units_per_worker=1"), 3, 8, 4) == 3
-    assert unit_size(configure("rollout.max_sequences=10"), 1, 99, 4) == 20  # it fills the engine several times
+    assert unit_size(configure("rollout.max_sequences=10"), 1, 99, 4) == 10  # it fills the engine several times
     episodes = configure("rollout.max_sequences=32", f"env.fn={games.__file__}:Chatter")
     assert (rollout_calls(configure()), rollout_calls(episodes), unit_size(episodes, 1, 99, 4)) == (1, 4, 2)

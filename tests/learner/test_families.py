@@ -9,6 +9,8 @@ import torch
 
 from rlsys.learner.storage import export_model
 from rlsys.model.tree.prefix_tree import PrefixTree
+from rlsys.runs.migration import with_lora_experts
+from rlsys.training.overview import describe
 from rlsys.training.plan import make_plan
 from rlsys.trajectory import Request
 from tests import plain, tiny
@@ -96,10 +98,11 @@ def two_ranks_make_the_update_of_one(rendezvous, cases):
         def note(*_, weights=weights, gathered=gathered):
             gathered.append(np.mean([weight.numel() > 0 for weight in weights]))
 
-        first_layer = job.learner.policy.layers()[0]
-        first_layer.register_forward_pre_hook(
-            lambda _, args: args[0].requires_grad and args[0].register_hook(note) and None
-        )
+        def watch(_, args, note=note):
+            if args[0].requires_grad:
+                args[0].register_hook(note)
+
+        job.learner.policy.layers()[0].register_forward_pre_hook(watch)
         job.train(groups, rewards)
         plain.assert_same_state(job.state(), expected)
         assert config.lora.rank or max(gathered) < 0.5, "a backward pass has ended with most layers still gathered"
@@ -110,7 +113,7 @@ def test_zero_3_with_ranks_that_differ_in_their_passes_and_their_experts(configu
     cases = []
     settings = [(architecture, "lora.rank=0") for architecture in ARCHITECTURES]
     for architecture, lora in [*settings, ("qwen3_5_moe", "lora.rank=2"), ("gpt_oss", "lora.rank=2")]:
-        common = (lora, "algorithm.reference.beta=0", "model.activation_checkpointing=true")
+        common = (lora, "algorithm.reference.beta=0", f"model.activation_checkpointing={architecture != 'gpt_oss'}")
         job = LocalJob(configure_family(architecture, *common))
         long, short = generate(job, [PROMPTS[0], [0]])
         short = type(short)((tiny.completion([0], [3]), tiny.completion([0], [4])) * 12)
@@ -120,3 +123,16 @@ def test_zero_3_with_ranks_that_differ_in_their_passes_and_their_experts(configu
             (configure_family(architecture, *common, "cluster.learner.zero_stage=3"), groups, rewards, job.state())
         )
     on_two_ranks(two_ranks_make_the_update_of_one, pickle.dumps(cases))  # torch would open a file for each tensor
+
+
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, *tiny.SEPARATE, "gpt2"])
+def test_the_plan_says_which_path_a_model_gets(configure, model, architecture):
+    said = describe(make_plan(configure(f"model={{path: {model(architecture)}, kind: text}}")), {}, None)["prefixes"]
+    assert said.startswith("not shared" if architecture in tiny.SEPARATE else "computed once")
+    assert ("recurrent" in said) == (architecture in ("qwen3_5", "qwen3_5_moe", "lfm2"))
+
+
+def test_a_run_that_began_without_adapters_on_its_experts_goes_on_without(configure):
+    config, before_the_key = configure("lora.rank=2"), {"lora.rank": 2}
+    assert [with_lora_experts(config, stored).lora.experts for stored in ({}, before_the_key)] == [True, False]
+    assert not with_lora_experts(configure("lora={rank: 2, targets: [q_proj]}"), {}).lora.experts

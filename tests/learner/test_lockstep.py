@@ -1,3 +1,4 @@
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,3 +27,10 @@ def test_all_ranks_go_the_same_way_and_each_keeps_its_own_order(forests):
         assert [entry for entry in filled if entry in own] == own
         for _, micro in filled:
             assert [direction for direction, other in filled if other is micro] == list(Direction)
+
+
+def test_fillers_do_not_pile_up():
+    forests = [[[[]] * continuations] * (60 // (continuations + 1)) for continuations in (0, 1, 2, 4)]
+    common = common_order([[direction for direction, _ in schedule(forest)] for forest in forests])
+    depths = np.cumsum([1 if direction is Direction.FORWARD else -1 for direction in common])
+    assert depths.max() <= 2 and common.count(Direction.FORWARD) < 1.5 * 60

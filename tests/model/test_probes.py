@@ -70,20 +70,21 @@ def test_a_model_that_cannot_use_our_attention_runs_separate_sequences(architect
 
 
 def test_a_model_that_reads_more_than_hidden_states_runs_separate_sequences(vision_config, monkeypatch):
-    """As Aria does, with the router logits of its experts."""
     family = transformers.models.qwen2_vl.modeling_qwen2_vl
     language_forward, whole_forward = family.Qwen2VLTextModel.forward, family.Qwen2VLModel.forward
 
-    def with_router_logits(self, **inputs):
-        return transformers.modeling_outputs.MoeModelOutputWithPast(**language_forward(self, **inputs))
+    def with_cross_attentions(self, **inputs):
+        return transformers.modeling_outputs.BaseModelOutputWithPastAndCrossAttentions(
+            **language_forward(self, **inputs)
+        )
 
-    def reading_router_logits(self, **inputs):
-        with self.language_model.register_forward_hook(lambda _, __, output: output.router_logits):
+    def reading_cross_attentions(self, **inputs):
+        with self.language_model.register_forward_hook(lambda _, __, output: output.cross_attentions):
             return whole_forward(self, **inputs)
 
-    monkeypatch.setattr(family.Qwen2VLTextModel, "forward", with_router_logits)
-    monkeypatch.setattr(family.Qwen2VLModel, "forward", reading_router_logits)
-    assert load_policy(vision_config).separate_because == "it reads router_logits from its language model"
+    monkeypatch.setattr(family.Qwen2VLTextModel, "forward", with_cross_attentions)
+    monkeypatch.setattr(family.Qwen2VLModel, "forward", reading_cross_attentions)
+    assert load_policy(vision_config).separate_because == "it reads cross_attentions from its language model"
 
 
 def test_a_language_model_with_a_further_input_runs_separate_sequences(vision_config, monkeypatch):

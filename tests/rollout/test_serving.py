@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rlsys import InputError
+from rlsys.rollout.engines.torch import token_loop
 from rlsys.rollout.engines.torch.engine import TorchEngine
 from rlsys.rollout.proposers.params import SamplingParams, Search, Turn
 from rlsys.rollout.worker import RolloutWorker
@@ -169,3 +170,21 @@ def test_an_episode_waits_for_no_other(configure, tmp_path):
     plan = make_plan(configure(games.ONE_TOKEN, f"env={{fn: '{tmp_path}/mine.py:Game', max_turns: 3}}"))
     (group,) = RolloutWorker(plan.config).generate([plan.train[0].request(0, with_row=True)])
     assert [trajectory.environment_reward for trajectory in group.trajectories] == [3] * 4
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5"])
+@pytest.mark.parametrize("params", [SamplingParams(3), SamplingParams(4, search=Search(2, penalty=1.0))])
+def test_requests_that_outgrow_the_cache_take_turns_and_choose_the_same(
+    start, model, monkeypatch, architecture, params
+):
+    monkeypatch.setattr(token_loop, "_HEADROOM", 2)
+    lengths, requests = "max_new_tokens: 24, min_new_tokens: 16", tiny.requests(4)
+    roomy = start(architecture, lengths)
+    expected = run(*(roomy.generate(request, params) for request in requests))
+    tight = start(architecture, lengths)
+    tight.decoder._most_slots = 140
+    tight.decoder.clear()
+    groups = run(*(tight.generate(request, params) for request in requests))
+    assert sum(group.prefilled for group in groups) > 1.5 * sum(group.prefilled for group in expected)
+    assert [t.ids() for g in groups for t in g.trajectories] == [t.ids() for g in expected for t in g.trajectories]
+    plain.assert_scored_as(plain.load(model(architecture)), groups)

@@ -108,8 +108,7 @@ def test_completions_end_by_the_same_rules_and_follow_their_seeds(configure_vllm
     (alone,), (other,) = worker.generate(requests[1:]), worker.generate([replace(requests[1], seed=2)])
     ids = [[t.ids() for t in group.trajectories] for group in (groups[1], alone, other)]
     assert ids[0] == ids[1] != ids[2] and alone.diagnostics["unique_trajectories"] > 24
-    answers = worker.engine.llm.generate({"prompt_token_ids": requests[0].tokens.tolist()}, use_tqdm=False)
-    assert answers[0].num_cached_tokens == 64
+    assert alone.prefilled == 48 * (len(requests[1].tokens) - 64)
 
 
 def test_requests_join_and_leave_between_tokens_each_with_its_temperature(configure_vllm):

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_any
-from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from rlsys.errors import InputError, RunError
 from rlsys.kinds.vision_language import tower
@@ -52,7 +51,7 @@ def check_images(policy: VisionLanguagePolicy, *, share: bool) -> None:
             hidden = policy(tree)
         except AttributeError as error:
             # `tower.encode` answers in the language model's place, with hidden states alone.
-            if not any(is_missing_on_stand_in(error, BaseModelOutputWithPast, output) for output in language_outputs):
+            if not any(is_missing_on_stand_in(error, tower.ListenerOutput, output) for output in language_outputs):
                 raise
             return f"it reads {error.name} from its language model"
         return None if tensors_agree(hidden, expected) else "it treats an image in its own way"

@@ -200,4 +200,11 @@ def _without_video(processor: Any) -> Any:
         members["__init__"] = FunctionType(
             init.__code__, init.__globals__, None, (None, *init.__defaults__), init.__closure__
         )
-    return type(processor.__name__, (processor,), members)
+    return type(processor.__name__, (processor, _DropsVideo), members)
+
+
+class _DropsVideo(transformers.ProcessorMixin):
+    """Comes after a processor's own class, for those that hand their video processor on by name, as Gemma 4's does."""
+
+    def __init__(self, *args: Any, video_processor: Any = None, **options: Any) -> None:
+        super().__init__(*args, **options)

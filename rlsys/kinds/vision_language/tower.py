@@ -68,6 +68,14 @@ def encode(model: Any, processor: Processor, pictures: Sequence[Picture]) -> lis
     return [Features(image_rows, axes - axes.min()) for image_rows, axes in zip(rows, places, strict=True)]
 
 
+@dataclass
+class ListenerOutput(BaseModelOutputWithPast):
+    """What stands in for a language model's output. Whole models only pass on these further fields."""
+
+    router_logits: Any = None
+    shared_kv_states: Any = None
+
+
 class _ZeroEmbeddings:
     """Stands in for a language model's table of embeddings."""
 
@@ -99,7 +107,7 @@ class _Listener(nn.Module):
 
     def forward(self, **inputs: Any) -> Any:
         self.inputs |= inputs
-        return BaseModelOutputWithPast(last_hidden_state=inputs["inputs_embeds"])
+        return ListenerOutput(last_hidden_state=inputs["inputs_embeds"])
 
 
 @contextmanager

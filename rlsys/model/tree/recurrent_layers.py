@@ -97,7 +97,11 @@ def _convolve(convolution: nn.Conv1d, pattern: Pattern, signal: Tensor) -> Tenso
         last = lengths[:, None] + torch.arange(reach, device=lengths.device)
         return output, joined.take_along_dim(last[..., None], 1)
 
-    return pattern.scan(convolution, recurrence, [signal], signal.new_zeros(reach, signal.shape[1]))
+    def scan(signal: Tensor) -> Tensor:
+        return pattern.scan(convolution, recurrence, [signal], signal.new_zeros(reach, signal.shape[1]))
+
+    with replaced_forward(convolution, scan):  # ZeRO-3 gathers a module's weights when it is called
+        return convolution(signal)
 
 
 _MIXERS = {

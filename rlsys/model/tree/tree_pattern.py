@@ -43,27 +43,32 @@ class TreePattern:
     """The `Pattern` of the `nodes` (rising) of a tree. A recurrent layer hands its state at a fork to each child."""
 
     def __init__(
-        self, tree: PrefixTree, nodes: np.ndarray, attention: Attention, memory: Memory, stops: np.ndarray | None = None
+        self,
+        tree: PrefixTree,
+        nodes: np.ndarray,
+        attention: Attention,
+        memory: Memory,
+        run_ends: np.ndarray | None = None,
     ) -> None:
-        """`stops` masks the nodes after which a run ends, and must hold the forks. By default it holds no others."""
+        """`run_ends` masks the nodes after which a run ends, and must hold the forks. By default it holds no others."""
         self._tree = tree
         self._nodes = nodes
         self._attention = attention
         self._memory = memory
-        self._stops = stops
-        self._waves: dict[torch.device, tuple[list[_Runs], Tensor]] = {}
+        self._run_ends = run_ends
+        self._scans: dict[torch.device, tuple[list[_Runs], Tensor]] = {}
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         return self._attention.attend(layer, query, *self._memory.exchange(layer, key, value), rule)
 
     def scan(self, layer: nn.Module, recurrence: Recurrence, inputs: Sequence[Tensor], initial: Tensor) -> Tensor:
-        if initial.device not in self._waves:
-            self._waves[initial.device] = self._plan_waves(initial.device)
-        waves, places = self._waves[initial.device]
+        if initial.device not in self._scans:
+            self._scans[initial.device] = self._plan_scans(initial.device)
+        scans, places = self._scans[initial.device]
         padded = [torch.cat([part, part.new_zeros(1, *part.shape[1:])]) for part in inputs]
         states = {NO_NODE: initial}
         outputs = []
-        for runs in waves:
+        for runs in scans:
             before = [
                 states[node] if node in states else self._memory.state_after(layer, node) for node in runs.parents
             ]
@@ -77,12 +82,12 @@ class TreePattern:
 
     def _bounds(self) -> list[tuple[int, int]]:
         """Returns each run as a range of places among the computed nodes."""
-        stops = self._tree.forks if self._stops is None else self._stops
+        run_ends = self._tree.forks if self._run_ends is None else self._run_ends
         earlier, later = self._nodes[:-1], self._nodes[1:]
-        starts = 1 + np.flatnonzero((self._tree.parents[later] != earlier) | stops[earlier])
+        starts = 1 + np.flatnonzero((self._tree.parents[later] != earlier) | run_ends[earlier])
         return list(pairwise([0, *starts.tolist(), len(self._nodes)]))
 
-    def _plan_waves(self, device: torch.device) -> tuple[list[_Runs], Tensor]:
+    def _plan_scans(self, device: torch.device) -> tuple[list[_Runs], Tensor]:
         """Returns the runs in sets, parents first, and each computed node's place among the sets' padded tokens."""
         nodes = self._nodes
         parents = self._tree.parents[nodes].tolist()
@@ -92,7 +97,7 @@ class TreePattern:
             depth = depths[int(nodes[stop - 1])] = depths.get(parents[start], 0) + 1
             # By the power of two of its length, so that padding at most doubles the work.
             sets[depth, ((stop - start - 1) // _SHORT_RUN).bit_length()].append((start, stop))
-        waves = []
+        scans = []
         all_tokens = []
         for key in sorted(sets):
             starts, stops = np.array(sets[key]).T
@@ -101,6 +106,6 @@ class TreePattern:
             all_tokens.append(tokens.ravel())
             lengths = torch.tensor(stops - starts, device=device)
             run_parents = [parents[start] for start in starts]
-            waves.append(_Runs(torch.tensor(tokens, device=device), lengths, run_parents, nodes[stops - 1].tolist()))
+            scans.append(_Runs(torch.tensor(tokens, device=device), lengths, run_parents, nodes[stops - 1].tolist()))
         places = np.argsort(np.concatenate(all_tokens))[: len(nodes)]
-        return waves, torch.tensor(places, device=device)
+        return scans, torch.tensor(places, device=device)

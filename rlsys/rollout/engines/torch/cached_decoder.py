@@ -51,7 +51,8 @@ class CachedDecoder:
         return self._states[self._policy]
 
     def cost(self, prefix: int, added: int, width: int) -> float:
-        return max((1 + prefix + width * added) / self._most_slots, width / self._most_states)
+        copy = prefix if width > 1 else 0  # in `SharedPages`
+        return max((1 + prefix + copy + width * added) / self._most_slots, width / self._most_states)
 
     def join(self, arrivals: Sequence[Arrival]) -> list[int]:
         policy = self._policy
@@ -67,8 +68,8 @@ class CachedDecoder:
         slots[: len(old.slots), : old.slots.shape[1]] = old.slots
         for row, sequence in enumerate(new, len(old.slots)):
             slots[row, : len(sequence.slots)] = sequence.slots
-        families = np.append(old.families, [arrivals[owner].family for owner in owners])
-        self._rows = Rows(slots, lengths, families, np.zeros_like(lengths))
+        groups = np.append(old.groups, [arrivals[owner].group for owner in owners])
+        self._rows = Rows(slots, lengths, groups, np.zeros_like(lengths))
         self._shifts = np.append(self._shifts, [policy.shift(sequence) for sequence in sequences])
         self._instructions = np.append(self._instructions, np.array(instructions, object))
         for module in new[0].states:

@@ -16,7 +16,7 @@ class Arrival:
 
     sequences: Sequence[np.ndarray]  # equally long
     instruction: Instruction | None = None
-    family: int = 0  # rows of one family are likely to start alike, as a group's episodes do
+    group: int = 0  # equal for rows that are likely to start alike, such as the episodes of one prompt
 
 
 class Decoder(Protocol):

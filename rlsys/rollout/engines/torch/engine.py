@@ -32,7 +32,7 @@ class TorchEngine:
         self._cache_gb = config.rollout.cache_gb
         self.policy = policy = load_policy(config).requires_grad_(False)
         self.exact_logprobs = policy.model.dtype == torch.float32
-        pack_linears(policy)
+        self._prepare_weights()
         self.format = config.kind.trajectory_format()
         self.cache_bytes = _auto_cache_bytes(policy, gpu_share) if self._cache_gb == "auto" else self._cache_gb * 1e9
         self.decoder: Decoder
@@ -47,20 +47,20 @@ class TorchEngine:
         assert self._server.is_idle
         self.decoder.clear()
         load_buckets(self.policy.trained_parameters(), buckets)
-        pack_linears(self.policy)
+        self._prepare_weights()
 
     async def generate(self, request: Request, params: SamplingParams, turn: Turn | None = None) -> Group:
         """Does as `Engine.generate`. Raises InputError for a request that might not fit `rollout.cache_gb` alone."""
         generation = Generation(request, params, turn, self.format)
-        prefix = len(generation.candidates[0].prefix)
-        added = self.format.most_added(request)
+        prefix = generation.first_length
+        added = generation.most_added
         cost = self.decoder.cost(prefix, added, params.width)
         if cost > 1 and self._cache_gb != "auto":
             raise InputError(
                 f"rollout.cache_gb: is {self._cache_gb:g}, and prompt {request.prompt_id!r} alone may need "
                 f"{cost * self._cache_gb:.3g}, for {prefix:,} tokens and {params.width} x {added:,} new ones"
             )
-        self.loop.add(generation, cost)
+        self.loop.waiting.append(generation)
         return await self._server.result(generation)
 
     def forget(self, episode: Hashable) -> None:
@@ -72,6 +72,11 @@ class TorchEngine:
 
     def wake(self) -> None:
         self._offloaded.reload()
+
+    def _prepare_weights(self) -> None:
+        pack_linears(self.policy)
+        if self.policy.adapters:
+            self.policy.adapters.fold_experts()
 
 
 def _auto_cache_bytes(policy: Policy, gpu_share: float) -> float:

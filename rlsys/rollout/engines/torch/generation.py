@@ -34,6 +34,8 @@ class Generation:
         self.candidates: list[Candidate] = [trajectory_format.start(request) for _ in range(params.width)]
         self.streams = [] if params.search else random_streams(request.seed, params.width, turn)
         self.live = list(range(params.width))  # the members that are rows of the decoder, in its order
+        self.first_length = len(self.candidates[0].prefix)  # of what all its rows start with
+        self.most_added = trajectory_format.most_added(request)
         self.prefilled = 0
         self._search = BeamSearch(params.width, params.search) if params.search else None
         self._fed = 0  # how many of each candidate's `added` the decoder has read
@@ -49,14 +51,20 @@ class Generation:
         """Whether its rows have a new prefix, with which they must join the decoder again."""
         return not self.candidates[self.live[0]].added
 
+    @property
+    def added(self) -> int:
+        """By how many tokens each of its rows is longer than `first_length` now."""
+        return len(self.candidates[self.live[0]].prefix) + self._fed - self.first_length
+
     def cache_key(self, row: int) -> Hashable:
-        """Returns the key under which the decoder keeps one of its rows, for the next turn or segment."""
+        """Returns the key under which the decoder keeps one of its rows, until that joins again."""
         return self.turn.episode if self.turn else (self, row)
 
     def arrival(self) -> Arrival:
-        """Returns its rows for the decoder, at the start of a segment."""
-        sequences = [self.candidates[member].prefix for member in self.live]
-        return Arrival(sequences, self.candidates[0].instruction, hash((self.request.seed, self.params.width)))
+        """Returns its rows for the decoder, with all the inputs that count as read."""
+        live = [self.candidates[member] for member in self.live]
+        sequences = [np.append(row.prefix, np.array(row.added[: self._fed], np.int64)) for row in live]
+        return Arrival(sequences, live[0].instruction, group=hash((self.request.seed, self.params.width)))
 
     def chooses(self, member: int) -> bool:
         """Returns whether a member takes a step now. It does not while forced inputs are still to be read."""

@@ -1,7 +1,7 @@
 """Attention of each row's newest token to its slots in the cache, at a cost that follows the tokens that exist.
 
-Slots are cut into pages of one size, so a long row pads no other. All pages are attended to at once, and each row's
-parts are then joined under one softmax. A prefix that several rows share is read once for all of them.
+For each step, the rows' slots are cut into pages of one size, so a long row pads no other. All pages are attended to at
+once, and each row's parts are then joined under one softmax. A prefix that several rows share is read once for all.
 """
 
 from collections.abc import Callable
@@ -27,41 +27,41 @@ class Rows:
 
     slots: np.ndarray  # [rows, capacity], with PADDING after each row's length
     lengths: np.ndarray  # [rows]
-    families: np.ndarray  # [rows]
+    groups: np.ndarray  # [rows]
     stems: np.ndarray  # [rows]: how many of its first slots it reads from `SharedPages`
 
     def __getitem__(self, rows: np.ndarray) -> "Rows":
-        return Rows(self.slots[rows], self.lengths[rows], self.families[rows], self.stems[rows])
+        return Rows(self.slots[rows], self.lengths[rows], self.groups[rows], self.stems[rows])
 
 
 class SharedPages:
-    """The slots that two or more rows of a family hold. It has a working copy of their keys and values, by page.
+    """The slots that two or more rows of a group hold. It has a working copy of their keys and values, by page.
 
     Rows may grow, fork and leave afterwards, as long as each has the entry of `stems` that its ancestor was given.
     """
 
     def __init__(self, rows: Rows) -> None:
         sequences = [slots[:length] for slots, length in zip(rows.slots, rows.lengths, strict=True)]
-        order, with_last = np.array(depth_first(sequences, rows.families.tolist())).T
+        order, with_last = np.array(depth_first(sequences, rows.groups.tolist())).T
         stems = np.maximum(with_last, np.append(with_last[1:], 0))
         self.stems = stems[np.argsort(order)]
         # In depth-first order, each row brings the part of its stem that the row before it does not have.
         holders = order.repeat(stems - with_last)
         positions = np.concatenate([np.arange(*bounds) for bounds in zip(with_last, stems, strict=True)])
-        self._families, starts, counts = np.unique(rows.families[holders], return_index=True, return_counts=True)
-        self._page_families, places, is_used = _cut_into_pages(starts, counts)
+        self._groups, starts, counts = np.unique(rows.groups[holders], return_index=True, return_counts=True)
+        self._page_groups, places, is_used = _cut_into_pages(starts, counts)
         self._positions = positions[places]
         self.slots = np.where(is_used, rows.slots[holders[places], self._positions], PADDING)
         self.copies: dict[nn.Module, list[Tensor]] = {}  # keys and values, [pages, key heads, page size, size]
 
     def is_half_unread(self, rows: Rows) -> bool:
-        """Returns whether half of the families with pages have no row left, so that new pages would be cheaper."""
-        return 0 < len(self._families) >= 2 * len(set(rows.families[rows.stems > 0].tolist()))
+        """Returns whether half of the groups with pages have no row left, so that new pages would be cheaper."""
+        return 0 < len(self._groups) >= 2 * len(set(rows.groups[rows.stems > 0].tolist()))
 
     def readers(self, rows: Rows) -> np.ndarray:
         """Returns the rows that read each page, [pages, most rows], padded with -1."""
-        families = np.where(rows.stems > 0, np.searchsorted(self._families, rows.families), _NOBODY)
-        return _members(families, len(self._families))[self._page_families]
+        groups = np.where(rows.stems > 0, np.searchsorted(self._groups, rows.groups), _NOBODY)
+        return _members(groups, len(self._groups))[self._page_groups]
 
     def seen(self, rows: Rows, readers: np.ndarray, window: int | None) -> np.ndarray:
         """Returns a mask of the slots that each of the `readers` holds within the window, [pages, rows, page size]."""

@@ -38,14 +38,14 @@ def prefill(
     slots = np.full(len(tree), PADDING)
     is_due = np.zeros(len(tree), bool)
     # States are kept where sequences end, and for recurrent layers wherever another sequence may branch off.
-    stops = tree.forks & policy.is_recurrent
+    run_ends = tree.forks & policy.is_recurrent
     for root, path in leaves.values():
         found = cache.find(root, tree.tokens[path])
         slots[path[: len(found)]] = found
         is_due[path[_resumable(cache, found, len(path), policy.is_recurrent) :]] = True
-        stops[path[-1]] = True
+        run_ends[path[-1]] = True
         if found and policy.is_recurrent:
-            stops[path[len(found) - 1]] = True
+            run_ends[path[len(found) - 1]] = True
     new = np.flatnonzero(slots == PADDING)
     slots[new] = cache.allocate(tree.tokens[new], [in_use, slots])
     for root, path in leaves.values():
@@ -56,7 +56,7 @@ def prefill(
     last_seen = tree.last_seen(two_way=policy.two_way_images != CAUSAL)
     while len(due):
         count = np.searchsorted(due, last_seen[due[:budget][-1]], "right")  # a pass never cuts a two-way image
-        _compute(policy, cache, tree, due[:count], slots, positions, stops)
+        _compute(policy, cache, tree, due[:count], slots, positions, run_ends)
         due = due[count:]
     results = []
     for path in tree.paths:
@@ -83,18 +83,18 @@ def _compute(
     nodes: np.ndarray,
     slots: np.ndarray,
     positions: np.ndarray,
-    stops: np.ndarray,
+    run_ends: np.ndarray,
 ) -> None:
     """Runs one pass over `nodes` (rising), whose ancestors are in the cache or among them. The arrays are by node."""
-    part, kept = tree.above(nodes)
-    queries = np.searchsorted(kept, nodes)
-    memory = _CacheMemory(policy, cache, slots[kept], queries)
-    pattern = TreePattern(part, queries, policy.tree_attention(part, queries), memory, stops[kept])
+    part, above = tree.above(nodes)
+    queries = np.searchsorted(above, nodes)
+    memory = _CacheMemory(policy, cache, slots[above], queries)
+    pattern = TreePattern(part, queries, policy.tree_attention(part, queries), memory, run_ends[above])
     inputs = policy.tensor(tree.tokens[nodes]), policy.tensor(positions[..., nodes])
     hidden = policy.run(*inputs, pattern, tree.instructions[nodes])
-    for node in np.union1d(queries[stops[nodes]], np.array(list(memory.states), np.int64)).tolist():
+    for node in np.union1d(queries[run_ends[nodes]], np.array(list(memory.states), np.int64)).tolist():
         states = memory.states[node] | {policy: hidden[int(np.searchsorted(queries, node))].clone()}
-        cache.remember(int(slots[kept[node]]), states)
+        cache.remember(int(slots[above[node]]), states)
 
 
 class _CacheMemory:

@@ -18,7 +18,7 @@ States = dict[nn.Module, Tensor]
 
 
 class PrefixCache:
-    """Holds up to `most_slots` tokens. Kept sequences give way to running ones, the longest kept first."""
+    """Holds up to `most_slots` tokens. Kept sequences give way to running ones, the oldest first."""
 
     def __init__(self, most_slots: int) -> None:
         self._most_slots = most_slots
@@ -78,9 +78,11 @@ class PrefixCache:
         self.states[slot] = states
 
     def trim_states(self, count: int) -> None:
-        """Drops all but the `count` most recently used states."""
-        while len(self.states) > max(0, count):
-            del self.states[next(iter(self.states))]
+        """Drops all but `count` states: the least recently used first, and those that end a kept sequence last."""
+        if (excess := len(self.states) - count) > 0:
+            kept_ends = {int(slots[-1]) for slots in self.kept.values()}
+            for slot in sorted(self.states, key=kept_ends.__contains__)[:excess]:
+                del self.states[slot]
 
     def _make_room(self, count: int, in_use: Sequence[np.ndarray]) -> None:
         capacity = len(self._tokens)

@@ -27,7 +27,7 @@ class StockDecoder:
         if not names:
             raise InputError(f"model.path: {type(policy.model).__name__} has no cache that rlsys knows how to use")
         self._cache_name = names[0]
-        self._requests: list[_Request] = []
+        self._requests: list[_CachedRows] = []
 
     @property
     def hidden(self) -> Tensor:
@@ -38,7 +38,7 @@ class StockDecoder:
 
     def join(self, arrivals: Sequence[Arrival]) -> list[int]:
         for arrival in arrivals:
-            self._requests.append(request := _Request(arrival.instruction))
+            self._requests.append(request := _CachedRows(arrival.instruction))
             self._run(request, np.stack(arrival.sequences))
         return [sum(map(len, arrival.sequences)) for arrival in arrivals]
 
@@ -70,14 +70,14 @@ class StockDecoder:
     def clear(self) -> None:
         self._requests = []
 
-    def _run(self, request: "_Request", tokens: np.ndarray) -> None:
+    def _run(self, request: "_CachedRows", tokens: np.ndarray) -> None:
         inputs = {"input_ids": self._policy.tensor(tokens).long(), self._cache_name: request.cache}
         output = self._policy.backbone(np.full(tokens.size, request.instruction), use_cache=True, **inputs)
         request.cache = output[self._cache_name]
         request.hidden = output.last_hidden_state[:, -1]
 
 
-class _Request:
+class _CachedRows:
     """The rows of one request."""
 
     hidden: Tensor  # [rows, width]

@@ -19,10 +19,14 @@ from rlsys.rollout.proposers.sampling import ban, require_finite, sample
 from rlsys.trajectory import Group
 
 _Row = tuple[Generation, int]  # with its member
+_HEADROOM = 64  # a request is admitted only if all rows can then grow by this many tokens
 
 
 class TokenLoop:
-    """Decodes up to `max_rows` rows at once. Requests are admitted in their order, by rows and tokens alone."""
+    """Decodes up to `max_rows` rows at once. Requests are admitted in their order, by rows and tokens alone.
+
+    When the running ones outgrow the cache, the newest go back to the head of the queue, and continue from there.
+    """
 
     def __init__(self, policy: Policy, decoder: Decoder, max_rows: int) -> None:
         self._policy = policy
@@ -30,12 +34,6 @@ class TokenLoop:
         self._max_rows = max_rows
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []  # in the order of the decoder's rows
-        self._costs: dict[Generation, float] = {}
-
-    def add(self, generation: Generation, cost: float) -> None:
-        """Queues a request, which may come to take the share `cost` of the cache."""
-        self._costs[generation] = cost
-        self.waiting.append(generation)
 
     @torch.inference_mode()
     def abort(self, generation: Generation) -> None:
@@ -45,7 +43,6 @@ class TokenLoop:
         elif generation in self.running:
             self._decoder.select(np.flatnonzero([owner is not generation for owner, _ in self._rows()]))
             self.running.remove(generation)
-        self._costs.pop(generation, None)
         self._forget(generation)
 
     @torch.inference_mode()
@@ -67,16 +64,17 @@ class TokenLoop:
         """Prefills the requests at the head of the queue that have room. One always has room when it is alone."""
         admitted: list[Generation] = []
         rows = len(self._rows())
-        cost = sum(self._costs[generation] for generation in self.running)
+        cost = sum(self._cost(generation, _HEADROOM) for generation in self.running) if self.waiting else 0
         while self.waiting:
-            rows += self.waiting[0].params.width
-            cost += self._costs[self.waiting[0]]
+            rows += len(self.waiting[0].live)
+            cost += self._cost(self.waiting[0], _HEADROOM)
             if (self.running or admitted) and (rows > self._max_rows or cost > 1):
                 break
             admitted.append(self.waiting.popleft())
         if not admitted:
             return
-        contents = {key: item for generation in admitted for key, item in generation.candidates[0].contents.items()}
+        candidates = (candidate for generation in admitted for candidate in generation.candidates)
+        contents = {key: item for candidate in candidates for key, item in candidate.contents.items()}
         with self._policy.holding(contents):
             computed = self._decoder.join([generation.arrival() for generation in admitted])
             for generation, tokens in zip(admitted, computed, strict=True):
@@ -90,26 +88,32 @@ class TokenLoop:
         """Has each request take its step, and leaves the decoder the rows that go on. Returns the finished requests."""
         proposals = self._propose()
         parents: list[int] = []
-        staying, rewriting, finished = [], [], []
+        staying: list[Generation] = []
+        requeued = []
+        finished = []
         first_row = 0
+        cost = 0.0
         for generation in self.running:
             rows = range(first_row, first_row + len(generation.live))
             first_row = rows.stop
             generation_parents = generation.step(proposals[generation])
             if generation.is_done:
                 finished.append(generation)
-                del self._costs[generation]
                 if generation.turn:
                     self._keep(generation, rows)
             elif generation.starts_segment:
-                rewriting.append(generation)
+                requeued.append(generation)
+                self._keep(generation, rows)
+            elif (cost := cost + self._cost(generation, 1)) > 1 and staying:
+                generation.next_inputs()  # they are prefilled when it joins again
+                requeued.append(generation)
                 self._keep(generation, rows)
             else:
                 staying.append(generation)
                 parents += [rows[parent] for parent in generation_parents]
         self._decoder.select(np.array(parents, np.int64))
         self.running = staying
-        self.waiting.extendleft(reversed(rewriting))
+        self.waiting.extendleft(reversed(requeued))
         return finished
 
     def _propose(self) -> dict[Generation, dict[int, Proposal]]:
@@ -141,6 +145,11 @@ class TokenLoop:
                     contents[key] = generation.candidates[member].contents[key]
         with self._policy.holding(contents):
             self._decoder.advance(ids)
+
+    def _cost(self, generation: Generation, tokens: int) -> float:
+        """Returns the share of the cache that a request takes once each of its rows has grown by up to `tokens`."""
+        added = min(generation.added + tokens, generation.most_added)
+        return self._decoder.cost(generation.first_length, added, len(generation.live))
 
     def _rows(self) -> list[_Row]:
         return [(generation, member) for generation in self.running for member in generation.live]

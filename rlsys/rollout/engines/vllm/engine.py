@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import vllm
+from vllm.exceptions import VLLMClientError
 from vllm.sampling_params import RequestOutputKind
 
 from rlsys.config.schema import Config
@@ -72,7 +73,7 @@ class VllmEngine:
         try:
             (rendered,) = self.llm.renderer.render_cmpl([prompt])
             self.llm.llm_engine.add_request(name, rendered, settings, lora_request=self._weights.adapter)
-        except ValueError as error:
+        except (ValueError, VLLMClientError) as error:
             raise InputError(f"rollout.vllm: vLLM refuses prompt {prompt_id!r}: {error}") from error
         return await self._server.result(name)
 

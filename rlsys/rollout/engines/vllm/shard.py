@@ -1,6 +1,6 @@
 """What rlsys adds to each of vLLM's workers. vLLM mixes `Shard` into its worker class, and calls it by name."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -65,16 +65,25 @@ class Shard:
 
         def recording(tensors: Iterable[tuple[str, Tensor]]) -> set[str] | None:
             names = load(tensors)
-            loaded.update(wanted if names is None else names)  # a few models do not tell
+            if names is None:  # a few models do not tell
+                loaded.update(wanted)
+            else:
+                loaded.update(name for name in wanted if name in names and not _is_bypassed(model, name))
             return names
 
+        tensors: Iterable[tuple[str, Tensor]] = chain(trained, read_tensors(untrained))
+        sinks: list[tuple[str, Tensor]] = []
+        if type(model).__name__ == "GptOssForCausalLM":
+            tensors = _for_gpt_oss(tensors, sinks)
         if self.device.type == "cpu":
             _forget_expert_kernels(model)
         model.load_weights = recording  # a reload does not return what it loaded
         try:
-            self.reload_weights(weights_iterator=chain(trained, read_tensors(untrained)))
+            self.reload_weights(weights_iterator=tensors)
         finally:
             model.load_weights = load
+        if sinks:
+            loaded.update(load(sinks))
         return [name for name in wanted if name not in loaded]
 
     def unused_adapters(self: Any, number: int) -> list[str]:
@@ -99,6 +108,29 @@ def _current_batch(runner: Any) -> Callable[[], Any]:
 
     runner.sample = noting
     return lambda: batches[0]
+
+
+def _is_bypassed(model: nn.Module, name: str) -> bool:
+    """Returns whether a reload has seen no value for the layer of a parameter that the model says it has loaded.
+
+    The model has then written past the parameter's loader, into a placeholder, and vLLM would keep the old weights.
+    """
+    info = get_layerwise_info(model.get_submodule(name.rpartition(".")[0]))
+    return info.can_load() and not info.load_numel
+
+
+def _for_gpt_oss(
+    tensors: Iterable[tuple[str, Tensor]], sinks: list[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields gpt-oss's experts one by one, and moves its sinks to `sinks`. A reload would lose them as they are."""
+    for name, tensor in tensors:
+        layer, is_expert, part = name.partition(".experts.")
+        if is_expert:
+            yield from ((f"{layer}.experts.{number}.{part}", expert) for number, expert in enumerate(tensor))
+        elif name.endswith(".sinks"):
+            sinks.append((name, tensor))
+        else:
+            yield name, tensor
 
 
 def _is_derived(model: nn.Module, name: str) -> bool:

@@ -58,6 +58,8 @@ def start(config: Config, kind_arguments: Mapping[str, Any], share: float, *, sl
         arguments["gpu_memory_utilization"] = min(share, free / total) * (_MEMORY_COLOCATED if sleeps else _MEMORY)
     else:
         arguments |= {"kv_cache_memory_bytes": _CPU_CACHE_BYTES, "block_size": 32, "enforce_eager": True}
+        # The CPU's own kernel for this is wrong for a query that comes split by head, as LFM2's does.
+        arguments["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
     try:
         with scratch_as_temporary_folder():  # vLLM never removes its sockets and its rendezvous file
             return vllm.LLM(**arguments | rollout.vllm)
