@@ -114,6 +114,9 @@ docs: .venv
 bench: .venv .venv-vllm
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.world_search
+	$(BIN)/python -m benchmarks.long_prompt
+	$(BIN)/python -m benchmarks.episodes
+	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.engines
 	$(BIN)/python -m benchmarks.head
 	$(BIN)/python -m benchmarks.scaling

@@ -10,6 +10,8 @@ import time
 from functools import partial
 from statistics import median
 
+from transformers import TrainerCallback
+
 from benchmarks import common, observing
 from benchmarks.common import MODEL, NEW_TOKENS, SAMPLES, WORKLOADS, apart
 from rlsys.utils.model_files import locate_model
@@ -41,24 +43,25 @@ def run_rlsys(scratch, prompts, tokens, precision, steps):
     return [row | {"outside": 1 - row["model"] / row["seconds"]} for row in rows]
 
 
-def run_trl(scratch, prompts, tokens, precision, steps, setting, narrow_head=False):
+class StepClock(TrainerCallback):
+    """Notes the `seconds` of each of a trainer's steps."""
+
+    def __init__(self):
+        self.seconds = []
+
+    def on_step_begin(self, *_, **__):
+        self._start = time.perf_counter()
+
+    def on_step_end(self, *_, **__):
+        self.seconds.append(time.perf_counter() - self._start)
+
+
+def trl_settings(scratch, precision, setting, prompts, steps, **more):
     import torch
-    from datasets import Dataset
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+    from trl import GRPOConfig
 
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            self.start = time.perf_counter()
-
-        def on_step_end(self, *_, **__):
-            times.append(time.perf_counter() - self.start)
-
-    if narrow_head:
-        restrict_trls_head(tokens)
-    times, folder = [], str(locate_model(MODEL))
     attention, micro_batch = setting.split(":")
-    settings = GRPOConfig(
+    return GRPOConfig(
         output_dir=str(scratch),
         model_init_kwargs={
             "dtype": torch.bfloat16 if precision == "bf16" else torch.float32,
@@ -71,17 +74,27 @@ def run_trl(scratch, prompts, tokens, precision, steps, setting, narrow_head=Fal
         per_device_train_batch_size=int(micro_batch),
         gradient_accumulation_steps=prompts * SAMPLES // int(micro_batch),
         num_generations=SAMPLES,
-        max_completion_length=NEW_TOKENS,
-        generation_kwargs={"min_new_tokens": NEW_TOKENS},
         beta=BETA,
         learning_rate=LR,
-        max_steps=WARMUP + steps,
+        max_steps=steps,
         save_strategy="no",
         report_to=[],
+        **more,
     )
+
+
+def run_trl(scratch, prompts, tokens, precision, steps, setting, narrow_head=False):
+    from datasets import Dataset
+    from trl import GRPOTrainer
+
+    if narrow_head:
+        restrict_trls_head(tokens)
+    clock, folder = StepClock(), str(locate_model(MODEL))
+    lengths = {"max_completion_length": NEW_TOKENS, "generation_kwargs": {"min_new_tokens": NEW_TOKENS}}
+    settings = trl_settings(scratch, precision, setting, prompts, WARMUP + steps, **lengths)
     dataset = Dataset.from_dict({"prompt": common.make_prompts(folder, prompts * (WARMUP + steps), tokens)})
-    GRPOTrainer(folder, observing.scatter, args=settings, train_dataset=dataset, callbacks=[Clock()]).train()
-    return median(times[WARMUP:])
+    GRPOTrainer(folder, observing.scatter, args=settings, train_dataset=dataset, callbacks=[clock]).train()
+    return median(clock.seconds[WARMUP:])
 
 
 def restrict_trls_head(prompt_tokens):

@@ -16,6 +16,7 @@ from benchmarks.common import apart, timed
 from rlsys.config.schema import Config, ModelConfig, RolloutConfig
 from rlsys.kinds.world.config import WorldConfig
 from rlsys.model.loading import load_policy
+from rlsys.model.tree.packing import Direction
 from rlsys.objectives import score_logits
 from rlsys.rollout.proposers.search import BeamSearch
 from rlsys.rollout.worker import RolloutWorker
@@ -84,7 +85,7 @@ def our_search(worker, scene):
 
     def recording(*arguments):
         made = choose(*arguments)
-        choices.append(tuple(part.tolist() for part in made))
+        choices.append(tuple(part.tolist() for part in made[:2]))
         return made
 
     with patch.object(BeamSearch, "choose", recording):
@@ -108,15 +109,19 @@ def plain_scoring(model, scene, codes):
 
 def our_scoring(policy, group, budget):
     packed, total = policy.pack(group.trajectories, budget), 0.0
-    for micro in packed.micro_batches:
+    losses = {}
+    for direction, micro in packed.schedule():
+        if direction is Direction.BACKWARD:
+            losses.pop(micro).backward()
+            micro.link.release()
+            continue
         choices = packed.tables[VISUAL].choices[micro.rows[VISUAL]]
 
         def chunk_loss(rows, logits, choices=choices):
             return -score_logits(logits, choices[rows]).logprobs.sum() / len(packed.tables[VISUAL])
 
-        loss = policy.heads()[VISUAL].loss(policy(micro.tree)[micro.nodes[VISUAL]], chunk_loss)
-        loss.backward()
-        total += loss.item()
+        losses[micro] = policy.heads()[VISUAL].loss(policy(micro.tree, micro.link)[micro.nodes[VISUAL]], chunk_loss)
+        total += losses[micro].item()
     return total
 
 

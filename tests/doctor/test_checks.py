@@ -19,6 +19,7 @@ from rlsys.doctor import job, kernels, machine
 from rlsys.doctor.checks import Check, CheckProcess, Result, attempt
 from rlsys.doctor.examination import Examination
 from rlsys.model import head
+from rlsys.model.tree import attention
 from rlsys.model.tree import blockwise_attention as tree_attention
 from rlsys.rollout.engines.torch.cached_decoder import CachedDecoder
 
@@ -163,7 +164,7 @@ def slightly_wrong(function):
     ("kernel", "owner", "name", "cause"),
     [
         ("attention", tree_attention, "_FLASH_BACKWARD", "the gradient of model."),
-        ("attention", tree_attention, "_FLASH", "differ"),
+        ("attention", attention, "_FLASH", "differ"),
         ("head", head, "linear", "the loss"),
         ("decoders", CachedDecoder, "attend", "log-probabilities of sampling"),
     ],

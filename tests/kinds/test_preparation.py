@@ -85,7 +85,7 @@ def test_the_digits_example_prepares_a_model_that_draws_with_a_trained_codec(tmp
     )
 
     # The data set starts with the ten digits in order. Both classifiers still read most of them after the codec.
-    codec = RolloutWorker(plan.config).engine.loop.codec
+    codec = RolloutWorker(plan.config).engine.format.codec
     drawn = codec.decode(codec.encode([Image.open(data / f"images/{n:04}.png").convert("RGB") for n in range(10)]))
     calls = [([f"{n}<image>", "<image>"], [drawn[n : n + 1]] * 2, [str(n)] * 2) for n in range(10)]
     for reward in (digits.classifier, digits.judged):

@@ -37,7 +37,7 @@ def record(config, pixels=None, **changes):
     group = GroupRecord(prompt, None, made, scores={"echo": rewards}, rewards=rewards, trained=rewards, pixels=pixels)
     with folder.open(plan.config, plan.identity), Recorder(plan.config, folder, Terminal(), []) as recorder:
         for step in range(1, 7):
-            recorder.batch(step, Batch(step, [group], None, 0, {}), {})
+            recorder.batch(step, Batch(step, [group], None, 0, 0, {}), {})
             recorder.step(row(step, **changes))
         until(folder.report.exists)
     return folder.path

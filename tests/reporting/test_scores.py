@@ -43,7 +43,7 @@ def scored(config, *scores, truncated=()):
 def test_a_missing_reward_counts_as_its_groups_mean(configure):
     group = scored(configure(JUDGED), [-1, -2, None, None], [-3, -3, -3, None])
     assert group.rewards == group.trained == pytest.approx([-1.003, -2.003, -1.503, None])
-    metrics = batch_metrics(Batch(0, [group], None, 0, {}), 1)
+    metrics = batch_metrics(Batch(0, [group], None, 0, 0, {}), 1)
     assert (metrics["reward/judge"], metrics["reward/mean"]) == pytest.approx((-1.5, -1.503))
     assert [metrics[f"reward/unscored{of}"] for of in ("", "/judge", "/short")] == [1, 2, 1]
 
@@ -57,7 +57,7 @@ def test_a_skipped_completion_neither_helps_nor_harms_an_unjudged_one(configure)
     group = scored(config, [-1, -2, None, 9], [0] * 4, truncated=[3])
     assert group.trained == [-1, -2, -1.5, None]
     assert fmean(group.rewards) == 2  # the mean of what the judge gave
-    (sample,) = sample_rows(Batch(0, [group], None, 0, {}), 1, {(0, 2): 0.0})
+    (sample,) = sample_rows(Batch(0, [group], None, 0, 0, {}), 1, {(0, 2): 0.0})
     assert sample["reward"] == -1.5
 
 

@@ -48,8 +48,8 @@ class Processor(Tokenizer):
             cause = " ".join(str(error).split())[:300]
             raise InputError(f"model.path: cannot load the processor in {folder}: {cause}") from error
         self._inner.chat_template = self._processor.chat_template or self._inner.chat_template
-        # The model's own forward pass would look for an image behind each of these.
-        marks = (self.placeholder, getattr(config, "video_token_id", None))
+        # The model's own forward pass would look for an image or a sound behind each of these.
+        marks = (self.placeholder, *(getattr(config, f"{medium}_token_id", None) for medium in ("video", "audio")))
         self.banned_ids = [mark for mark in marks if mark is not None and mark < self.classes]
 
     def check_alike(self, other: Self, longest: int) -> None:
