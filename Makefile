@@ -110,6 +110,7 @@ lint: .venv
 
 docs: .venv
 	$(BIN)/python docs/make_config_page.py
+	$(BIN)/python -m tests.families
 
 bench: .venv .venv-vllm
 	$(BIN)/python -m benchmarks.step_time

@@ -82,13 +82,9 @@ def long_tail(scratch):
 
 def main():
     for seconds, pauses in apart(slow_tools):
-        print(
-            f"slow tools: rollout {seconds:.2f} s, slowest episode's pauses {pauses:.2f} s, ratio {seconds / pauses:.2f}"
-        )
+        print(f"slow tools: rollout {seconds:.2f} s, longest pauses {pauses:.2f} s, ratio {seconds / pauses:.2f}")
     busy, steps, in_batches = apart(long_tail)
-    print(
-        f"long tail: {busy:.1%} of slots busy while requests wait; {steps} steps, against {in_batches} in fixed batches"
-    )
+    print(f"long tail: {busy:.1%} of slots busy while requests wait; {steps} steps, and {in_batches} in batches")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,12 @@ def pytest_runtest_protocol(item):
         return (yield)
 
 
+@pytest.fixture(autouse=True)
+def stock_linear(monkeypatch):
+    """ZeRO-3 replaces this function for the whole process, with one that would slow all later tests by a fifth."""
+    monkeypatch.setattr(torch.nn.functional, "linear", torch.nn.functional.linear)
+
+
 @pytest.fixture(scope="session")
 def shared_ray():
     """One embedded Ray and its fork server. `connect(None)` and each job in this process then join it."""

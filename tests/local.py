@@ -2,8 +2,10 @@
 
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+import torch
 
 from rlsys.config.algorithm import PRESETS
 from rlsys.data.dataset import demonstration
@@ -71,6 +73,7 @@ def requests_for(prompts):
     return [prompt.request(seed) for seed, prompt in enumerate(prompts)]
 
 
+@patch("torch.nn.functional.linear", torch.nn.functional.linear)  # as `stock_linear`, for each of a rank's cases
 def compare_with_plain(config, rendezvous=None, prompts=3):
     """Trains a fresh batch, a stale one and a fresh one, beside the plain formulas. Returns the learner's metrics."""
     plan = make_plan(config) if not config.kind.writes_text or config.algorithm.supervised else None

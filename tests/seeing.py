@@ -119,7 +119,9 @@ def write_model(folder, architecture, head=16):
     )
     options |= {"image_processor": images, "tokenizer": tokenizer, "chat_template": template}
     _without_video(processor)(**options).save_pretrained(folder)
-    if videos := {"smolvlm": "SmolVLM", "qwen2_vl": "Qwen2VL"}.get(architecture):  # vLLM loads it, unused
+    if videos := {"smolvlm": "SmolVLM", "qwen2_vl": "Qwen2VL", "qwen3_vl": "Qwen3VL"}.get(
+        architecture
+    ):  # vLLM loads it, unused
         (folder / "video_preprocessor_config.json").write_text(f'{{"video_processor_type": "{videos}VideoProcessor"}}')
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)

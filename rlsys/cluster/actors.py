@@ -5,7 +5,6 @@ Each imports its worker when it starts, so that a new process loads only the lib
 
 from __future__ import annotations
 
-import asyncio
 import os
 import socket
 import sys
@@ -159,10 +158,10 @@ class RolloutActor(Actor):
         policy_notes = _policy_notes(getattr(worker.engine, "policy", None))
         return Started((f"The rollout engine is {worker.description}.", *policy_notes))
 
-    async def load(self, version: int, buckets: Iterable[Bucket]) -> None:
+    def load(self, version: int, buckets: Iterable[Bucket]) -> None:
         """Gives the engine a version of the weights. No other call may be in flight."""
         self._wake()
-        self._worker.load(version, await asyncio.to_thread(list, buckets))  # they may have to arrive first
+        self._worker.load(version, buckets)
 
     async def generate(self, requests: list[Request], evaluation: bool) -> tuple[list[GroupSummary], *tuple[Any, ...]]:
         """Returns the groups' summaries for the driver, then each group, then each one's pixels."""

@@ -66,6 +66,7 @@ class Launcher:
     ) -> Worker[A]:
         """Asks Ray for a worker, and returns at once. A colocated one runs on the GPUs that Ray gave its `hosts`."""
         env = self.connection.worker_env | {"TOKENIZERS_PARALLELISM": "false"}
+        env["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"  # an engine waits for new weights only while it is idle
         env |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(placement.threads))
         strategy: Any = place.strategy if place else "SPREAD"
         if hosts:

@@ -93,6 +93,8 @@ def test_topology_changes_nothing(configure, tmp_path):
     many = rlsys.train(configure(*many, "cluster={learner: {workers: 2, zero_stage: 3}, rollout: {workers: 2}}"))
     assert read_log(one.run_dir, "samples") == read_log(many.run_dir, "samples")
     for ours, theirs in zip(read_log(one.run_dir), read_log(many.run_dir), strict=True):
+        for key in ("rollout/prefilled", "policy/computed_tokens"):  # a prefix is shared only within a worker
+            assert ours.pop(key) <= theirs.pop(key)
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
     start, *ends = (
         load_file(f"{p}/model.safetensors") for p in (configure().model.path, one.model_dir, many.model_dir)
@@ -276,3 +278,39 @@ def test_a_stalled_job_stops_and_saves_what_its_learners_still_can(
     assert (status.state, status.step, folder.checkpoints.open().learner["version"]) == ("stopped", saved, saved)
     # No job has left anything reserved.
     until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 30)
+
+
+MEETING = """
+import os, threading, rlsys
+ALL_OF_A_BATCH = threading.Barrier(16, timeout=60)
+
+class Game:
+    def __init__(self, killed):
+        self.killed, self.turns = killed, 0
+
+    def step(self, text):
+        self.turns += 1
+        if self.turns == 1:
+            ALL_OF_A_BATCH.wait()
+        elif not os.path.exists(self.killed):
+            open(self.killed, "w").close()
+            os._exit(1)
+        return rlsys.Reply("gh", float("e" in text))
+"""
+
+
+def test_a_worker_has_several_units_of_episodes_in_flight_and_loses_none_when_it_dies(configure, tmp_path):
+    """A unit is one group, and each episode waits for three other groups. Batches of two versions are in flight."""
+    (tmp_path / "meeting.py").write_text(MEETING)
+    env = f"env={{fn: '{tmp_path}/meeting.py:Game', max_turns: 3, args: {{killed: {tmp_path}/killed}}}}"
+    lengths = "rollout={max_sequences: 16, min_new_tokens: 3, max_new_tokens: 3}"
+    result = rlsys.train(configure(env, lengths, "run.steps=4", "sync.offset=1", "algorithm.reference.beta=0"))
+    samples, order = read_log(result.run_dir, "samples"), PromptOrder(12, 4, 0)
+    expected = [
+        (batch + 1, max(0, batch - 1), f"row-{order.index(batch, slot)}") for batch in range(4) for slot in range(4)
+    ]
+    assert [(sample["step"], sample["version"], sample["prompt_id"]) for sample in samples[::4]] == expected
+    assert [event["event"] for event in read_log(result.run_dir, "events")].count("restart") == 1
+    assert all(row["rollout/turns"] == 3 for row in result.metrics)
+    # At most the prompts, and for each later turn its observation and the last token of the turn before.
+    assert all(0 < row["rollout/prefilled"] <= 4 * 6 + 16 * 2 * 3 for row in result.metrics)

@@ -13,9 +13,11 @@ from rlsys.kinds.vision_language import policy as vision_language
 from rlsys.learner.storage import export_model
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.training.plan import make_plan
-from tests import plain, seeing, tiny
+from tests import families, plain, seeing, tiny
 from tests.local import LocalJob, requests_for
 from tests.ranks import on_two_ranks
+
+FAMILIES = families.with_images(torchvision=False)
 
 
 def compare_with_whole_model(config, rendezvous=None, rows=slice(None)):
@@ -64,9 +66,7 @@ def compare_with_whole_model(config, rendezvous=None, rows=slice(None)):
         ("qwen2_vl", ["model.train_vision=true", "rollout.proposer=grouped_beam"], None),
         ("qwen2_vl", ["model.share_prefixes=false"], "is false"),
         ("qwen2_vl", ["algorithm={name: sft, reference: {beta: 0}}"], None),
-        ("qwen3_vl", ["model.train_vision=true", "model.micro_batch_tokens=20"], None),
-        ("gemma3", ["model.train_vision=true", "model.micro_batch_tokens=5"], None),
-        ("qwen3_5", ["model.micro_batch_tokens=20"], None),
+        *((name, ["model.train_vision=true", "model.micro_batch_tokens=5"], None) for name in FAMILIES),
     ],
 )
 def test_log_probabilities_and_gradients_are_the_whole_models(configure_seeing, architecture, overrides, separate):
@@ -98,6 +98,9 @@ def test_an_image_on_one_rank_only(configure_seeing):
         (3, "algorithm={name: sft, reference: {beta: 0}}"),
     ]
     configs = [configure_seeing("qwen2_vl", f"cluster.learner.zero_stage={stage}", other) for stage, other in cases]
+    configs += [
+        configure_seeing(name, "cluster.learner.zero_stage=3", "model.micro_batch_tokens=12") for name in FAMILIES
+    ]
     on_two_ranks(two_ranks, configs)
 
 
@@ -133,9 +136,14 @@ def test_the_image_token_is_never_proposed_and_does_no_harm_as_an_input(configur
     assert job.train([forced], [[1, 0]])[0]["grad_norm"] > 0
 
 
-def test_an_export_with_a_frozen_tower_is_the_whole_model(configure_seeing, tmp_path):
-    job, _ = compare_with_whole_model(config := configure_seeing("qwen2_vl"), rows=slice(1))
-    job.learner.save(tmp_path, ())
+def test_a_job_with_a_frozen_tower_resumes_and_exports_the_whole_model(configure_seeing, tmp_path):
+    job, groups = compare_with_whole_model(config := configure_seeing("qwen3_vl"), rows=slice(1))
+    counters, _ = job.learner.save(tmp_path, ())
+    job.train(groups, [[0, 1, 0, 1]])
+    unbroken = job.state()
+    job.learner.restore(tmp_path, counters)
+    job.train(groups, [[0, 1, 0, 1]])
+    plain.assert_same_state(job.state(), unbroken, tolerance=0)
     export_model(job.config, tmp_path, tmp_path / "model")
     before, after = (
         dict(seeing.load(folder)[0].named_parameters()) for folder in (config.model.path, tmp_path / "model")

@@ -13,13 +13,12 @@ from rlsys.runs.migration import with_lora_experts
 from rlsys.training.overview import describe
 from rlsys.training.plan import make_plan
 from rlsys.trajectory import Request
-from tests import plain, tiny
-from tests.families import FAMILIES
+from tests import families, plain, tiny
 from tests.local import LocalJob, random_rewards
 from tests.ranks import on_two_ranks
 
-ARCHITECTURES = [family.architecture for family in FAMILIES]
-WITH_EXPERTS = [family.architecture for family in FAMILIES if family.has_experts]
+ARCHITECTURES = [family.text for family in families.AS_TEXT]
+WITH_EXPERTS = [family.text for family in families.AS_TEXT if family.has_experts]
 # The first two start alike, and each is longer than a pass.
 PROMPTS = [[0, *range(3, 16), 4], [0, *range(3, 12), 5, 5, 5, 6], [0, 9]]
 
@@ -136,3 +135,7 @@ def test_a_run_that_began_without_adapters_on_its_experts_goes_on_without(config
     config, before_the_key = configure("lora.rank=2"), {"lora.rank": 2}
     assert [with_lora_experts(config, stored).lora.experts for stored in ({}, before_the_key)] == [True, False]
     assert not with_lora_experts(configure("lora={rank: 2, targets: [q_proj]}"), {}).lora.experts
+
+
+def test_the_manuals_table_is_that_of_these_tests():
+    assert families.PAGE.read_text() == families.page() and "| LFM2 |" in families.page(), "run `make docs`"

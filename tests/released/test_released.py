@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 import rlsys
 from rlsys.cli import main
 from rlsys.cluster.connection import connect
+from rlsys.cluster.roles import ROLLOUT
 from rlsys.runs.status import RunStatus
 from rlsys.training.plan import make_plan
 from rlsys.utils import formats
@@ -25,6 +27,35 @@ FILES = {"RUN": "run", "CHECKPOINT": "checkpoint", "WORLD": "world", "INTERLEAVE
 def cluster(shared_ray):
     with connect(None):
         yield
+
+
+def drawing_as_0_1(kind):
+    """Returns a rollout actor with that release's random numbers, so that what it went on to compute can be compared."""
+
+    class Bits:
+        def __init__(self, stream):
+            self._stream = stream
+
+        def random(self, factors, dtype):
+            drawn = self._stream.random(factors, dtype)
+            return drawn if factors == 1 else 1 - drawn  # a low number meant the bit 1
+
+    class Actor(ROLLOUT.actor):
+        def start(self, config, *more):
+            from rlsys.rollout.engines.torch import generation
+
+            def streams(seed, width, turn):
+                if kind == "interleaved":
+                    return [Bits(np.random.default_rng([seed, member])) for member in range(width)]
+                rows = [np.random.default_rng(seed) for _ in range(width)]
+                for member, row in enumerate(rows):
+                    row.random(member * config.rollout.max_new_tokens, np.float32)  # those of the rows before it
+                return rows
+
+            generation.random_streams = streams
+            return super().start(config, *more)
+
+    return Actor
 
 
 def test_nothing_public_has_gone_and_nothing_is_public_by_accident():
@@ -56,7 +87,9 @@ def test_a_stored_run_has_a_status_and_may_be_forked(stored, tmp_path, capsys):
 @pytest.mark.ray
 @pytest.mark.parametrize("kind", store.KINDS)
 @pytest.mark.parametrize("stored", STORED, ids=lambda folder: folder.name)
-def test_a_stored_run_is_reported_exported_evaluated_and_resumed(stored, kind, tmp_path, cluster):
+def test_a_stored_run_is_reported_exported_evaluated_and_resumed(stored, kind, tmp_path, cluster, monkeypatch):
+    if stored.name == "0.1":
+        monkeypatch.setattr(ROLLOUT, "actor", drawing_as_0_1(kind))
     store.move(folder := shutil.copytree(stored, tmp_path / "stored"), store.HOME, folder)
     run, before = folder / kind, read_log(stored / kind)
     assert main(["report", str(run)]) == 0

@@ -11,7 +11,7 @@ from rlsys.rollout.engines.vllm import shard
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.utils.tensors import to_array
 from tests import plain, tiny
-from tests.families import FAMILIES
+from tests.families import AS_TEXT, with_images
 from tests.kinds.test_vision_language import compare_with_whole_model
 from tests.vllm.conftest import VLLM
 
@@ -25,7 +25,7 @@ def gap(model, groups, quantile=1.0):
 
 
 # Those with experts come first: vLLM makes their process group only for the first model of a process.
-RUNNABLE = {one.architecture: one.vllm for one in sorted(FAMILIES, key=lambda one: not one.has_experts) if one.vllm}
+RUNNABLE = {one.text: one.vllm for one in sorted(AS_TEXT, key=lambda one: not one.has_experts)}
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_an_export_loads_and_has_the_log_probabilities_of_transformers_after_eac
         assert gap(policy.model, groups, quantile) < tolerance
 
 
-@pytest.mark.parametrize("architecture", ["gemma4", "gemma4_small"])
+@pytest.mark.parametrize("architecture", with_images(torchvision=True))
 def test_gemma_4_shares_prefixes_with_images(configure_seeing, architecture):
     """On the torch engine. It is here because its processor needs torchvision, which only this environment has."""
     job, _ = compare_with_whole_model(configure_seeing(architecture, "model.micro_batch_tokens=50"))

@@ -145,7 +145,7 @@ def test_frames_are_sampled_among_the_codes_from_bounded_memory(configure_world,
 
 @pytest.mark.parametrize(
     ("architecture", "override"),
-    [("smolvlm", "model.train_vision=false"), ("qwen2_vl", "model.train_vision=true"), ("qwen2_vl", "lora.rank=8")],
+    [("smolvlm", "model.train_vision=false"), ("qwen3_vl", "model.train_vision=true"), ("qwen2_vl", "lora.rank=8")],
 )
 def test_images(configure_seeing, tmp_path, architecture, override):
     folder = seeing.write_model(tmp_path / "model", architecture, head=32)
