@@ -103,6 +103,7 @@ def write_model(folder, architecture, head=16):
                 "deepstack_visual_indexes": [0],
             }
             text, processor = text | {"head_dim": head}, transformers.Qwen3VLProcessor
+            text["rope_parameters"]["mrope_interleaved"] = True  # as in its makers' files; only vLLM reads it
         if architecture == "qwen3_5":
             del vision["deepstack_visual_indexes"]
             text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}

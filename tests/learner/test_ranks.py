@@ -22,14 +22,18 @@ def test_two_ranks_make_the_plain_update(configure, configure_world, instructed)
         common = [f"cluster.learner.zero_stage={stage}", "model.micro_batch_tokens=14"]
         cases += [
             (configure(*common, "algorithm.reference.payload=hidden", "model.activation_checkpointing=true"), 3),
-            (configure(*common, "algorithm.name=dr_grpo"), 1),
-            (configure(*common, "algorithm={name: ppo, mini_batches: 2}"), 3),
-            (configure(*common, "algorithm={name: gspo, epochs: 2}"), 3),
             # One scored trajectory in all, so one rank has nothing to do.
             (configure(*common, "algorithm.name=ppo", "rollout.group_size=2"), 1),
             # The second episode has no instruction, and is all that one rank gets.
             (configure_world(*common, *instructed, "model.activation_checkpointing=true"), 2),
         ]
+    # These differ in their passes, all of which are collectives at stage 3, and not in how gradients are reduced.
+    common = ["cluster.learner.zero_stage=3", "model.micro_batch_tokens=14"]
+    cases += [
+        (configure(*common, "algorithm.name=dr_grpo"), 1),
+        (configure(*common, "algorithm={name: ppo, mini_batches: 2}"), 3),
+        (configure(*common, "algorithm={name: gspo, epochs: 2}"), 3),
+    ]
     cases += [(configure(f"cluster.learner={layout}"), 3) for layout in OFFLOADS]
     on_two_ranks(two_ranks_make_the_plain_update, cases)
 

@@ -30,7 +30,7 @@ def cluster(shared_ray):
 
 
 def drawing_as_0_1(kind):
-    """Returns a rollout actor with that release's random numbers, so that what it went on to compute can be compared."""
+    """Returns a rollout actor with that release's random numbers, so that its next steps can be compared."""
 
     class Bits:
         def __init__(self, stream):

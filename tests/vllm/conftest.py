@@ -28,4 +28,5 @@ def engines_stay():
     engine.start = lambda *args, **options: kept.append(start(*args, **options)) or kept[-1]
     yield
     for llm in kept:
-        llm.llm_engine.engine_core.shutdown()
+        if llm.llm_engine.vllm_config.parallel_config.tensor_parallel_size > 1:  # only these have processes to end
+            llm.llm_engine.engine_core.shutdown()
