@@ -277,6 +277,9 @@ def _safe_repr(value: Any) -> str:
 def _as_input_error(error: OmegaConfBaseException, prefix: str = "") -> InputError:
     cause = "is required" if isinstance(error, MissingMandatoryValue) else str(error).partition("\n")[0]
     cause = re.sub(r"^Key '.*' not in '\w+'", "unknown key", cause)
+    cause = re.sub(
+        r"of type '\w+' is incompatible with .*int, float, Literal.auto.*", "is not a plain number or auto", cause
+    )
     if re.match(r"Cannot convert '\w+' to string|Incompatible value 'None' for field of type 'str'", cause):
         cause += f"; {_QUOTE_IT}"
     if unset := re.search(r"Environment variable '(\w+)' not found", cause):

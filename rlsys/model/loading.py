@@ -1,5 +1,6 @@
 """From `model.path` to a checked policy on this process's device."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ def load_policy(config: Config) -> Policy:
     device = local_device()
     policy = read_policy(config, compute_type(config))
     policy.move(device)
+    if device.type == "cpu":  # it would advise kernels that only GPUs have
+        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
     route_linears(policy)  # on a CPU, oneDNN can be faster
     probe(policy, config.kind)
     # This is set after `probe`, whose checks would otherwise compile float32 kernels that nothing else uses.

@@ -116,7 +116,7 @@ def why_not_a_tree(model: Any, *, wanted: bool) -> str | None:
     others = [layer_type for layer_type in layer_types if layer_type not in _ATTENTION_LAYERS]
     mixers = recurrent_mixers(model)
     if len(others) != len(mixers):
-        return f"it has {', '.join(sorted(set(others)))} layers"
+        return f"its {', '.join(sorted(set(others)))} layers are of a design that rlsys does not know"
     # A model with recurrent layers never calls itself compatible, though its attention is.
     return None if mixers or model.is_backend_compatible() else "its attention cannot be replaced"
 

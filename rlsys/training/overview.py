@@ -70,8 +70,7 @@ def _prefixes(config: Config) -> str:
     language = empty_model(config).get_decoder()
     if reason := why_not_a_tree(language, wanted=config.model.share_prefixes):
         return f"not shared, so sequences run separately: {reason}"
-    recurrent = len(recurrent_mixers(language))
-    return "computed once" + (f", also through its {recurrent} recurrent layers" if recurrent else "")
+    return "computed once" + (", also in recurrent layers" if recurrent_mixers(language) else "")
 
 
 def _batch(plan: Plan) -> str:
@@ -90,6 +89,7 @@ def _warning(config: Config) -> dict[str, str]:
     rollout = config.rollout
     idle = {
         "rollout.top_p and top_k do nothing to a search": rollout.searches and (rollout.top_p < 1 or rollout.top_k),
+        "rollout.cache_gb does nothing to vLLM": rollout.engine == "vllm" and rollout.cache_gb != "auto",
         "algorithm.reference.divergence does nothing while reference.beta is 0": (
             algorithm.reference.divergence != "jsd" and not algorithm.reference.beta
         ),

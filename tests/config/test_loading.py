@@ -203,3 +203,8 @@ def test_any_text_is_a_config_or_an_input_error(tmp_path_factory, pieces):
     (file := tmp_path_factory.mktemp("any") / "job.yaml").write_text("model: {path: m}\n" + "".join(pieces))
     with pytest.raises(InputError):
         load_config(file)
+
+
+def test_an_amount_with_a_unit_is_refused_in_plain_words(configure):
+    with pytest.raises(InputError, match=r"rollout\.cache_gb: Value '20GB' is not a plain number or auto$"):
+        configure("rollout.cache_gb=20GB")

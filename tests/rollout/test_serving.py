@@ -135,7 +135,9 @@ def test_a_request_over_the_budget_is_refused_and_harms_no_other(start, model):
     long = Request("long", np.full(400, 5), 0)
     first, refused, *rest = run(*(engine.generate(one, SamplingParams(4)) for one in (requests[0], long, *requests)))
     assert isinstance(refused, InputError)
-    assert str(refused).startswith("rollout.cache_gb: is 5e-05, and prompt 'long' alone may need 0.000")
+    assert "5e-05 GB is too little for prompt 'long', whose 400 tokens and 4 x 6 new ones may need" in str(refused)
+    with pytest.raises(InputError, match="does not bound a model that runs separate sequences"):
+        start("bloom", "cache_gb: 1")
     plain.assert_scored_as(plain.load(model()), [first, *rest])
 
 

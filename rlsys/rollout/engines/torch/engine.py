@@ -38,8 +38,13 @@ class TorchEngine:
         self.decoder: Decoder
         if policy.shares_prefixes:
             self.decoder = CachedDecoder(policy, config.model.micro_batch_tokens, self.cache_bytes)
-        else:
+        elif self._cache_gb == "auto":
             self.decoder = StockDecoder(policy)
+        else:
+            raise InputError(
+                f"rollout.cache_gb: does not bound a model that runs separate sequences ({policy.separate_because}); "
+                "lower rollout.max_sequences in its place"
+            )
         self.loop = TokenLoop(policy, self.decoder, config.rollout.max_sequences)
         self._server = Server[Generation, Group](self.loop.step, self.loop.abort)
 
@@ -57,8 +62,9 @@ class TorchEngine:
         cost = self.decoder.cost(prefix, added, params.width)
         if cost > 1 and self._cache_gb != "auto":
             raise InputError(
-                f"rollout.cache_gb: is {self._cache_gb:g}, and prompt {request.prompt_id!r} alone may need "
-                f"{cost * self._cache_gb:.3g}, for {prefix:,} tokens and {params.width} x {added:,} new ones"
+                f"rollout.cache_gb: {self._cache_gb:g} GB is too little for prompt {request.prompt_id!r}, whose "
+                f"{prefix:,} tokens and {params.width} x {added:,} new ones may need {cost * self._cache_gb:.3g} GB. "
+                "Raise it, or set it to auto"
             )
         self.loop.waiting.append(generation)
         return await self._server.result(generation)

@@ -90,6 +90,10 @@ class Generation:
         self._fed += 1
         return [self.candidates[member].added[self._fed - 1] for member in self.live]
 
+    def preempt(self) -> None:
+        """Takes it out of the decoder before its rows have read their next inputs. Its next `arrival` has those."""
+        self._fed += 1
+
     def group(self) -> Group:
         """Returns the result, once it `is_done`."""
         lineage = Lineage(self._search.scores() if self._search else None, np.stack(self._parents))

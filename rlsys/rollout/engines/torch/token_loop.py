@@ -101,16 +101,16 @@ class TokenLoop:
                 finished.append(generation)
                 if generation.turn:
                     self._keep(generation, rows)
-            elif generation.starts_segment:
-                requeued.append(generation)
-                self._keep(generation, rows)
-            elif (cost := cost + self._cost(generation, 1)) > 1 and staying:
-                generation.next_inputs()  # they are prefilled when it joins again
-                requeued.append(generation)
-                self._keep(generation, rows)
-            else:
-                staying.append(generation)
-                parents += [rows[parent] for parent in generation_parents]
+                continue
+            if not generation.starts_segment:
+                cost += self._cost(generation, 1)
+                if cost <= 1 or not staying:
+                    staying.append(generation)
+                    parents += [rows[parent] for parent in generation_parents]
+                    continue
+                generation.preempt()
+            requeued.append(generation)
+            self._keep(generation, rows)
         self._decoder.select(np.array(parents, np.int64))
         self.running = staying
         self.waiting.extendleft(reversed(requeued))
