@@ -43,8 +43,8 @@ def train(config, scratch):
     import_module("rlsys.training.run")
     notes, ends, record, idle = scratch / "calls.jsonl", [], Recorder.step, _resident()
 
-    def recording(recorder, row):
-        record(recorder, row)
+    def recording(recorder, row, *more):
+        record(recorder, row, *more)
         ends.append((time.monotonic(), time.process_time(), _peak() - idle, row))
 
     with ExitStack() as patches, patch.object(Recorder, "step", recording):
