@@ -114,6 +114,7 @@ docs: .venv
 
 bench: .venv .venv-vllm
 	$(BIN)/python -m benchmarks.step_time
+	$(BIN)/python -m benchmarks.operators
 	$(BIN)/python -m benchmarks.world_search
 	$(BIN)/python -m benchmarks.long_prompt
 	$(BIN)/python -m benchmarks.episodes

@@ -115,18 +115,24 @@ def restrict_trls_head(prompt_tokens):
     utils._ChunkedLogProbFunction = Restricted
 
 
-def floor(_, prompts, tokens, precision):
-    """A step's operations, and how many a second the fastest of 50 large matrix products reaches."""
+def product_rate(precision):
+    """Returns the operations a second of the fastest of 50 large matrix products."""
     import torch
-    from transformers import AutoConfig
 
     from rlsys.model.onednn import pack_linears
 
     square = torch.randn(2048, 2048, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
     pack_linears(packed := torch.nn.Linear(*square.shape, bias=False, dtype=square.dtype).requires_grad_(False))
     products = [partial(torch.mm, square, square), partial(packed, square)]
-    rate = 2 * len(square) ** 3 / min(common.timed(product)[1] for product in products * 25)
-    return PASSES * common.text_operations(AutoConfig.from_pretrained(locate_model(MODEL)), prompts, tokens), rate
+    return 2 * len(square) ** 3 / min(common.timed(product)[1] for product in products * 25)
+
+
+def floor(_, prompts, tokens, precision):
+    """Returns a step's operations, and `product_rate`."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(locate_model(MODEL))
+    return PASSES * common.text_operations(config, prompts, tokens), product_rate(precision)
 
 
 def main():
