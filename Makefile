@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: .venv .venv-vllm quickstart world interleaved vision-language bytecode test test-fast test-ray test-real-models test-vllm test-gpu gpu-bundle lint docs bench soak
+.PHONY: .venv .venv-vllm quickstart agent distill world interleaved vision-language bytecode test test-fast test-ray test-real-models test-hosts test-vllm test-gpu gpu-bundle lint docs bench soak
 
 .venv: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("rlsys needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench,world,lpips,digits,lora,hub,math,tensorboard,wandb]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench,world,rlvr-world,lpips,digits,lora,hub,math,agent,mcp,tensorboard,wandb,mlflow,s3,reasoning-gym]'
 	touch $@
 
 .venv-vllm: .venv-vllm/.installed
@@ -22,6 +22,19 @@ BIN := .venv/bin
 quickstart: .venv
 	$(BIN)/rlsys train quickstart
 
+agent: .venv
+	$(BIN)/rlsys train agent
+	$(BIN)/rlsys eval runs/agent/config.yaml env.args.withhold=true
+
+HALVED := runs/halved
+
+distill: | $(HALVED)
+	$(BIN)/rlsys train distill-sft model.path=$(HALVED)/student data.train=$(HALVED)/train.jsonl
+	$(BIN)/rlsys train distill model.path=runs/distill-sft/model data.train=$(HALVED)/train.jsonl data.eval=$(HALVED)/eval.jsonl
+
+$(HALVED): | .venv
+	$(BIN)/python -m rlsys.examples.halving $@
+
 START := runs/world-start
 EPISODES := data.train=$(START)/episodes data.eval=$(START)/episodes
 
@@ -30,14 +43,14 @@ world: $(START)/sft/model
 	$(BIN)/rlsys eval runs/world/config.yaml
 
 $(START)/episodes: | .venv
-	$(BIN)/rlsys world record Pendulum-v1 $@ --episodes 4000 --held-out 512 --frames 14 --size 32 --crop 0.52 \
-		--repeat 4 --env-args '{"g": 1.62}'
+	$(BIN)/rlsys world record Pendulum-v1 $@ --episodes 3000 --held-out 512 --frames 14 --size 32 --crop 0.52 \
+		--env-args '{"g": 3.7}'
 
 $(START)/codec: | $(START)/episodes
-	$(BIN)/rlsys world codec $(START)/episodes $@ --patch 16 --levels 8,5,5 --updates 4000
+	$(BIN)/rlsys world codec $(START)/episodes $@ --patch 32 --levels 5,4,4 --updates 2000
 
 $(START)/random: | $(START)/codec
-	$(BIN)/rlsys world model $(START)/codec $@ --layers 3 --width 96 --action-bins 16
+	$(BIN)/rlsys world model $(START)/codec $@ --layers 2 --width 64 --action-bins 8
 
 $(START)/sft/model: | $(START)/random
 	$(BIN)/rlsys train world-sft model.path=$(START)/random $(EPISODES)
@@ -45,7 +58,7 @@ $(START)/sft/model: | $(START)/random
 DIGITS := runs/digits
 
 interleaved: $(DIGITS)/sft/model
-	$(BIN)/rlsys train interleaved model.path=$< data.train=$(DIGITS)/data/draw.jsonl data.eval=$(DIGITS)/data/draw.jsonl
+	$(BIN)/rlsys train interleaved model.path=$< data.train=$(DIGITS)/data/draw.jsonl data.eval=$(DIGITS)/data/draw-held-out.jsonl
 
 vision-language: .venv | $(DIGITS)/data
 	$(BIN)/rlsys train vision-language data.train=$(DIGITS)/data/read.jsonl data.eval=$(DIGITS)/data/read-held-out.jsonl
@@ -84,6 +97,10 @@ test-real-models: .venv
 	$(BIN)/python -c 'import rlsys; [rlsys.load_config(name, ["data.train=unused"]).model.folder() for name in ("quickstart", "vision-language")]'
 	$(BIN)/pytest tests/real_models
 
+# It needs root, to make network namespaces.
+test-hosts: bytecode
+	unshare --net $(BIN)/pytest tests/hosts
+
 test-vllm: .venv-vllm
 	.venv-vllm/bin/pytest tests/vllm
 
@@ -111,6 +128,7 @@ lint: .venv
 docs: .venv
 	$(BIN)/python docs/make_config_page.py
 	$(BIN)/python -m tests.families
+	$(BIN)/python -m tests.sizes
 
 bench: .venv .venv-vllm
 	$(BIN)/python -m benchmarks.step_time
@@ -118,11 +136,16 @@ bench: .venv .venv-vllm
 	$(BIN)/python -m benchmarks.world_search
 	$(BIN)/python -m benchmarks.long_prompt
 	$(BIN)/python -m benchmarks.episodes
+	$(BIN)/python -m benchmarks.episodes --endpoint
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.streaming
 	$(BIN)/python -m benchmarks.engines
 	$(BIN)/python -m benchmarks.head
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.launch
+	$(BIN)/python -m benchmarks.rank_memory
+	$(BIN)/python -m benchmarks.weights
 
 soak: .venv
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak --streaming --steps 400

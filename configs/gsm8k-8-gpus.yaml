@@ -16,5 +16,5 @@ cluster:
   colocate: true
   learner: {workers: 8, zero_stage: 3}
   rollout: {workers: 8}
-  reference: {workers: 8}
+  reference: {on_learners: true}
   reward: {workers: 4}

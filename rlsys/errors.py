@@ -23,6 +23,10 @@ def renaming_key(usual_key: str, key: str) -> Iterator[None]:
         raise InputError(key + str(error).removeprefix(usual_key)) from None
 
 
+class WrongBase(RunError):
+    """Changes did not lead to the weights that they should have. The message continues one that names a worker."""
+
+
 @contextmanager
 def blaming(key: str) -> Iterator[None]:
     """Turns a ValueError from the block, such as a file reader's, into an InputError that names the config `key`."""

@@ -6,10 +6,11 @@ They hold NumPy arrays, which cross the object store without a copy. Never write
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
@@ -21,6 +22,9 @@ IMAGE_TAG = "<image>"  # marks the place of an image in a text
 
 PromptId = str | int
 Messages = list[dict[str, Any]]
+# An episode for a person to read. Each segment has its `messages`, and in `after` the indices of the segment and the
+# message from which it branches, or None. The policy's messages have `sampled_tokens`.
+Conversation = Sequence[dict[str, Any]]
 Pixels = Sequence[np.ndarray]  # for each trajectory its frames or images, float32 [count, height, width, 3] in [0, 1]
 
 
@@ -93,6 +97,9 @@ class Prompt:
     pictures: tuple[Picture, ...] = ()
     marked: np.ndarray | None = None  # with images: the tokens before each image's mark is expanded, for vLLM
     where: str = ""  # its file and row, for messages
+    source: str | None = None  # its name, in a mixture
+    answer_column: str | None = None  # as the config names it for that source
+    row: int | None = None  # its index among the job's training or held-out prompts, once it is drawn
 
     @property
     def text(self) -> str:
@@ -101,10 +108,10 @@ class Prompt:
             return self.content
         return message_text(self.content[0]) if len(self.content) == 1 else _chat_text(self.content)
 
-    def request(self, seed: int, *, with_row: bool = False) -> Request:
+    def request(self, seed: int, *, with_row: bool = False, journal_file: Path | None = None) -> Request:
         """Returns what a rollout worker needs for this prompt. `with_row` adds the columns, for an environment."""
         row = {**self.columns, "prompt": self.content} if with_row else {}
-        return Request(self.id, self.tokens, seed, self.scene, self.pictures, self.marked, row)
+        return Request(self.id, self.tokens, seed, self.scene, self.pictures, self.marked, row, journal_file)
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,9 @@ class Request:
     pictures: tuple[Picture, ...] = ()
     marked: np.ndarray | None = None
     row: Mapping[str, Any] = field(default_factory=dict)  # for an environment
+    journal_file: Path | None = None  # which holds what has finished of its group, so that none of that is made again
+    max_new_tokens: int | None = None  # an agent's limit, where that is below the job's
+    stop: tuple[str, ...] = ()  # an agent's strings, beside the job's
 
 
 @dataclass(frozen=True)
@@ -174,6 +184,11 @@ class Response:
     stop: str = ""  # the stop string that ended it, which these texts include
     finished: bool = True  # False where the token limit cut it off, or it waits for a tool
 
+    def without_stop(self) -> Response:
+        """Returns the response with its stop string cut from each text."""
+        text, answer, plain = (text.removesuffix(self.stop) for text in (self.text, self.answer, self.plain_answer))
+        return Response(text, answer, plain, "", self.finished)
+
 
 @dataclass(frozen=True)
 class Trajectory:
@@ -183,9 +198,11 @@ class Trajectory:
     text: str = ""  # of the last turn, without special tokens
     truncated: bool = False
     turns: Messages = field(default_factory=list)  # with an environment: the policy's, and the observations
-    environment_reward: float = 0.0
+    environment_reward: float | None = 0.0
     response: Response = Response()
     transcript: str = ""  # with an environment: all that follows the prompt, without special tokens
+    conversation: Conversation = ()  # with an environment
+    versions: Sequence[int] = ()  # of the weights that sampled each step, segment by segment
 
     def count(self, kind: str | None = None) -> int:
         """Returns the number of steps of one kind, or of all kinds."""
@@ -203,15 +220,57 @@ class Trajectory:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """Why an episode, or a reward for a trajectory, came to nothing. Such a trajectory is in no statistic."""
+
+    cause: str  # one line, which follows "the agent" or "the reward NAME"
+    kind: str  # equal for failures of the same cause, whatever values their messages hold
+    traceback: str = ""
+    conversation: Conversation = ()  # of an episode, up to there
+
+
+@dataclass(frozen=True)
+class Move:
+    """What an environment made of one turn."""
+
+    reward: float
+    goes_on: bool
+
+
+# An agent has `given_up` if it failed after a call was refused for its size, or for the number of calls.
+EarlyEnd = Literal["cut_off", "timed_out", "out_of_room", "given_up"]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A finished episode. Its reward is settled with its group's, since that of an `early_end` depends on those."""
+
+    trajectory: Trajectory
+    turns: int
+    early_end: EarlyEnd | None = None
+    moves: Sequence[Move] = ()  # of a dialogue
+    exact_logprobs: bool = True  # this and the rest as in `Group`
+    prefilled: int = 0
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Group:
     """The trajectories of one prompt."""
 
     trajectories: tuple[Trajectory, ...]
     diagnostics: Mapping[str, Any] = field(default_factory=dict)  # plain numbers and lists
     pixels: Pixels | None = None  # for rewards alone
-    version: int = 0  # of the weights that generated it
     exact_logprobs: bool = True  # from the learner's own code in float32, as against bf16 or vLLM
     prefilled: int = 0  # the tokens that the engine computed as input for it, as against finding them in its cache
+    failures: tuple[Failure, ...] = ()  # of the episodes that are not among the trajectories
+    notes: tuple[str, ...] = ()  # for the user, who is told each once
+    receipt: str = ""  # a digest of its records in the journal, if it has any
+
+    @property
+    def version(self) -> int:
+        """The oldest version of the weights that sampled any of its steps."""
+        return min((min(trajectory.versions, default=0) for trajectory in self.trajectories), default=0)
 
 
 # The reference model's outputs for a group. For each trajectory and kind, one row a step, segment by segment:
@@ -220,7 +279,7 @@ ReferenceScores = list[dict[str, np.ndarray]]
 
 
 EXAMPLES = 3  # groups of a batch that the report shows
-_TIE = 1e-6
+TIE = 1e-6  # rewards that differ by no more than this are equal
 
 # Of each trained trajectory, by (slot of its group, place in the group).
 Advantages = dict[tuple[int, int], float]
@@ -234,6 +293,9 @@ class Completion:
     length: int  # in steps
     truncated: bool
     forced: int = 0  # the inputs that are no steps
+    conversation: Conversation = ()
+    steps_by_version: Mapping[int, int] = field(default_factory=dict)
+    ids: np.ndarray | None = field(default=None, compare=False)  # the tokens that it chose
 
 
 def completions_of(group: Group) -> list[Completion]:
@@ -243,9 +305,24 @@ def completions_of(group: Group) -> list[Completion]:
         text = _chat_text(trajectory.turns) or trajectory.text
         steps = trajectory.count()
         inputs = sum(len(segment.tokens) for segment in trajectory.segments)
-        completions.append(Completion(text, steps, trajectory.truncated, forced=max(0, inputs - steps)))
+        forced = max(0, inputs - steps)
+        by_version = dict(Counter(trajectory.versions))
+        ids = np.array(trajectory.ids(), np.int32)
+        completions.append(
+            Completion(text, steps, trajectory.truncated, forced, trajectory.conversation, by_version, ids)
+        )
     return completions
 
+
+@dataclass(frozen=True)
+class Share:
+    """A measure that is `count` out of `total`. Over several groups, both are summed before they are divided."""
+
+    count: int
+    total: int
+
+
+Measures = Mapping[str, float | Share]  # of a held-out group, by name
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -269,27 +346,48 @@ class GroupRecord:
     diagnostics: Mapping[str, Any] = field(default_factory=dict)  # the proposer's
     pixels_ref: Ref[Pixels | None] | None = None  # scoring drops it, so that the store can free them
     prefilled: int = 0  # as in `Group`
+    failures: Sequence[Failure] = ()  # as in `Group`
+    receipt: str = ""  # as in `Group`
+    reward_failures: Mapping[str, Mapping[int, Failure]] = field(default_factory=dict)  # by reward name and member
     scores: dict[str, list[float | None]] = field(default_factory=dict)  # by reward name, as the rewards gave them
     rewards: Sequence[float | None] = ()  # their weighted sum, in which a missing score is the group's mean
     trained: Sequence[float | None] = ()  # the same among the trajectories that are trained, and None for the others
-    measures: Mapping[str, float] = field(default_factory=dict)  # of a held-out video
+    measures: Measures = field(default_factory=dict)  # of a held-out video
     pixels: Pixels | None = None  # a copy, for the few groups that are shown
     logged: Mapping[str, list[float]] = field(default_factory=dict)  # the rewards' own metrics, as REWARD/NAME
     extras: Mapping[str, list[Any]] = field(default_factory=dict)  # and their values for each trajectory
 
     @property
+    def attempted(self) -> int:
+        """How many trajectories it would have if none had failed."""
+        return len(self.completions) + len(self.failures)
+
+    @property
+    def failed_members(self) -> set[int]:
+        """The trajectories for which a reward failed."""
+        return {member for failures in self.reward_failures.values() for member in failures}
+
+    @property
     def tied(self) -> bool:
         rewards = [reward for reward in self.trained if reward is not None]
-        return len(rewards) < 2 or max(rewards) - min(rewards) <= _TIE
+        return len(rewards) < 2 or max(rewards) - min(rewards) <= TIE
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """The numbers of a streaming run's groups that have been started, and that no batch has taken yet."""
+
+    running: int
+    finished: int
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The scored groups of one batch, and the version of the weights that generated them."""
+    """The scored groups of one batch, and the version of the weights with which the oldest of them was begun."""
 
     version: int
     groups: list[GroupRecord]
     references: list[Ref[ReferenceScores]] | None  # one for each group
-    replaced: int  # groups that tied and were thrown away
-    prefilled: int  # as in `Group`, for those too
     seconds: dict[str, float]  # by phase
+    replaced: Sequence[GroupRecord] = ()  # that tied and were thrown away
+    backlog: Backlog | None = None  # of a streaming run, once this batch was taken

@@ -8,8 +8,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from rlsys.rewards.worker import RewardWorker
 from rlsys.rollout.engines.torch.generation import Generation
-from rlsys.rollout.worker import RolloutWorker
 from rlsys.training.plan import make_plan
+from tests import games
 
 BOS, EOS = "<bos>", "<eos>"
 
@@ -188,7 +188,7 @@ class Played:
     Each member has a text for each of its turns, and goes on with dots after it, until something ends the turn.
     """
 
-    def __init__(self, config, monkeypatch, *scripts):
+    def __init__(self, config, monkeypatch, *scripts, isolated=False):
         plan = make_plan(config)
         rollout = replace(plan.config.rollout, group_size=len(scripts))  # a plan would refuse a group of one
         self.plan = replace(plan, config=replace(plan.config, rollout=rollout))
@@ -196,9 +196,11 @@ class Played:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.path)
         self._scripts = [[script] if isinstance(script, str) else script for script in scripts]
         monkeypatch.setattr(
-            Generation, "step", lambda generation, drawn: _STEP(generation, self._script(generation, drawn))
+            Generation,
+            "step",
+            lambda generation, drawn, version: _STEP(generation, self._script(generation, drawn), version),
         )
-        (self.group,) = RolloutWorker(self.plan.config).generate([self.prompt.request(0, with_row=True)])
+        (self.group,) = games.play(self.plan.config, [self.prompt.request(0, with_row=True)], isolated=isolated)
 
     def texts(self):
         """Each member's whole sequence, with special tokens."""
@@ -208,8 +210,11 @@ class Played:
         return [[*made.segments[0].tokens.tolist(), made.ids()[-1]] for made in self.group.trajectories]
 
     def rewards(self, index=0):
+        return self.scores(index).values
+
+    def scores(self, index=0):
         worker = RewardWorker(self.plan.config, role=self.plan.config.rewards[index].role)
-        return worker.score(index, [(self.prompt, self.group)], 0)[0].values
+        return worker.score(index, [(self.prompt, self.group)], 0)[0]
 
     def _script(self, generation, drawn):
         turn, proposals = generation.turn, {}

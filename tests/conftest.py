@@ -3,6 +3,7 @@ import os
 os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0")
 # The tests compare with CPU arithmetic, and start more ranks than a machine has cards.
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath(f"{__file__}/../../.pytest_cache/compiled")  # noqa: PTH100
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.pop("RAY_API_SERVER_ADDRESS", None)
 
@@ -15,7 +16,9 @@ import pytest
 import torch
 
 import rlsys
+from rlsys.cluster.connection import connect
 from rlsys.cluster.local.embedded import embedded_ray
+from rlsys.model import compiling
 from tests import chats, drawing, nodes, seeing, tiny, worlds
 
 torch.set_num_threads(1)  # tiny models, often beside actors
@@ -51,11 +54,29 @@ def stock_linear(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "linear", torch.nn.functional.linear)
 
 
+@pytest.fixture
+def traced(monkeypatch):
+    """A model of any width compiles. Its graphs are captured whole, and then run by torch's plain operators."""
+    compiling.compiled.cache_clear()
+    torch.compiler.reset()
+    monkeypatch.setattr(compiling, "MIN_WIDTH", 0)
+    monkeypatch.setattr(torch, "compile", tiny.only_trace)
+    yield
+    compiling.compiled.cache_clear()
+
+
 @pytest.fixture(scope="session")
 def shared_ray():
     """One embedded Ray and its fork server. `connect(None)` and each job in this process then join it."""
     with embedded_ray():
         yield
+
+
+@pytest.fixture(scope="module")
+def shared_connection(shared_ray):
+    """One connection to it, for all the jobs of a file."""
+    with connect(None) as connection:
+        yield connection
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Environments and tools, and checks of them that hold for either engine."""
 
+import asyncio
 import itertools
 import time
 
@@ -10,7 +11,29 @@ from rlsys.rollout.agents.environments import Reply
 ONE_TOKEN = "rollout={max_new_tokens: 1, stop: [a, b, c, d, e, f, g, h, ' ', ':', '?', '<s>', '<unk>']}"
 WHISPER = (ONE_TOKEN, f"env.fn={__file__}:Whisper", "rollout.group_size=32", "data.prompts_per_step=2", "run.steps=80")
 WHISPER += ("optimizer={lr: 0.002, eps: 1e-8}", "algorithm={advantage: group_centered, entropy_coef: 0.02}")
+_UNITS = itertools.count()
 ROWS = [{"prompt": "c", "cue": cue, "answer": answer} for cue, answer in ("ae", "bf")]
+
+
+def play(config, requests, rollout=None, *, isolated=False):
+    """The groups of a rollout worker and, if the job has episodes, an environment worker, both in this process."""
+    from rlsys.rollout.agents.worker import EnvironmentWorker
+    from rlsys.rollout.proposers.params import SamplingParams
+    from rlsys.rollout.worker import RolloutWorker
+
+    rollout = rollout or RolloutWorker(config)
+    if not config.env.is_on:
+        return rollout.generate(requests)
+
+    async def episodes():
+        worker, unit = EnvironmentWorker(config, isolated=isolated), str(next(_UNITS))
+        try:
+            return await worker.play(rollout, unit, requests, SamplingParams.of(config, evaluation=False))
+        finally:
+            await rollout.end_unit(unit)
+            await worker.close()
+
+    return asyncio.run(episodes())
 
 
 class Whisper:
@@ -53,7 +76,8 @@ def turns_keep_their_ids_and_only_they_are_trained(configure, tmp_path):
     env = f"env={{fn: '{__file__}:Chatter', max_turns: 3}}"
     plan = make_plan(configure(f"data={{train: {rows}, as_chat: true}}", "rewards=[]", sampling, env))
     job, oracle = LocalJob(plan.config), plain.Trainer(plan.config)
-    groups, spelled = job.rollout.generate([p.request(n, with_row=True) for n, p in enumerate(plan.train)]), set()
+    requests, spelled = [p.request(n, with_row=True) for n, p in enumerate(plan.train)], set()
+    groups = play(plan.config, requests, job.rollout)
     for prompt, group in zip(plan.train, groups, strict=True):
         for made in group.trajectories:
             (segment,), turns = made.segments, (len(made.turns) + 1) // 2

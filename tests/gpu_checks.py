@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rlsys.config.schema import Config, ModelConfig, RolloutConfig
-from rlsys.model.compiling import compiled
+from rlsys.model.compiling import compiled_score_logits
 from rlsys.model.head import CHUNK_ELEMENTS, Head
 from rlsys.model.loading import load_policy
 from rlsys.model.tree.fused_attention import FusedTreeAttention
@@ -37,7 +37,7 @@ def fused_attention_is_the_plain_model(folder, precision="fp32", tolerance=1e-3)
     policy = load_policy(config_for(folder, precision))
     stock = plain.load(folder)
     trajectories = branching()
-    policy.compiles = True
+    policy.uses_flex_attention = True
     packed = policy.pack(trajectories, 4096)
     (head,) = policy.heads(1.0).values()
     (micro,) = packed.micro_batches
@@ -97,7 +97,7 @@ def compiled_scores_are_the_eager_ones(device, divergence, entropy=True, shapes=
         expected = _plain_scores(logits[..., 1:], choices - 1, reference[..., 1:], divergence, entropy)
         mix = [torch.randn_like(part) for part in expected]
         expected += torch.autograd.grad(expected, logits, mix)
-        for score in (score_logits, compiled(score_logits)):
+        for score in (score_logits, compiled_score_logits):
             parts = _parts(score(logits, choices, entropy=entropy, **options))
             parts += torch.autograd.grad(parts, logits, mix)
             torch.testing.assert_close(parts, expected, rtol=1e-4, atol=1e-5)
@@ -113,7 +113,7 @@ def compiled_head_is_the_plain_loss(device, divergence, entropy, monkeypatch):
 
     def chunk_loss(rows, logits):
         options = {"reference_logits": reference[rows], "divergence": divergence} if divergence else {}
-        scores = compiled(score_logits)(logits, choices[rows], entropy=entropy, **options)
+        scores = compiled_score_logits(logits, choices[rows], entropy=entropy, **options)
         return sum(part.sum() for part in _parts(scores))
 
     ours = Head(weight, temperature=0.7).loss(hidden, chunk_loss)

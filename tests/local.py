@@ -1,11 +1,13 @@
 """The workers of a job in this process, with real DeepSpeed and no Ray."""
 
+import json
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from deepspeed import utils as zero
 
 from rlsys.config.algorithm import PRESETS
 from rlsys.data.dataset import demonstration
@@ -19,10 +21,10 @@ from rlsys.training.plan import make_plan
 from rlsys.trajectory import completions_of
 from tests import plain, tiny
 
-# Otherwise ZeRO-3 would keep every parameter of a tiny model whole, and never release one as it does for real models.
+# Otherwise ZeRO-3 would keep every parameter of a tiny model whole.
 STAGE_3.update(dict.fromkeys(STAGE_3, 0))
 
-RL_PRESETS = [name for name in PRESETS if name != "sft"]
+RL_PRESETS = [name for name in PRESETS if name not in ("sft", "distill")]
 
 
 class LocalJob:
@@ -30,7 +32,8 @@ class LocalJob:
         self.config, self.version = config, 0
         self.rollout = RolloutWorker(config)
         self.learner = LearnerWorker(config, rendezvous or Rendezvous(str(Path(tempfile.mkdtemp(), "store"))))
-        self.reference = ReferenceWorker(config) if config.algorithm.reference.beta else None
+        has_worker = config.algorithm.reference.beta and not config.reference_on_learners
+        self.reference = ReferenceWorker(config) if has_worker else None
         if self.reference:
             self.learner.module.set_reference_heads(self.reference.frozen_heads())
 
@@ -45,14 +48,34 @@ class LocalJob:
 
     def state(self):
         engine = self.learner.engine
-        return {(name, state): engine.read(name, state).clone() for name in engine.shapes for state in STATES}
+        return {(name, state): whole_state(engine, name, state).clone() for name in engine.shapes for state in STATES}
+
+
+def whole_state(engine, name, state):
+    """By DeepSpeed's own gathering, of which a checkpoint uses nothing."""
+    if engine._stage == 0:
+        return engine._stage_0_state(name, state)
+    if state == "weights":
+        return zero.safe_get_full_fp32_param(engine._parameters[name])
+    return zero.safe_get_full_optimizer_state(engine._parameters[name], state)
+
+
+def save(learner, folder):
+    """Writes a rank's files of a checkpoint. Returns the counters, and the digests from its receipt."""
+    counters = learner.begin_saving(folder, ())
+    learner.finish_saving()
+    receipt = folder / f"receipt-{learner.engine.rank}"
+    files = json.loads(receipt.read_text())
+    receipt.unlink()
+    return counters, files
 
 
 def train(learner, config, groups, rewards, references=None):
     """The driver's part too. The rank gets no groups but those of its share."""
     engine, batch, made = learner.engine, learner._counters.version, list(map(completions_of, groups))
-    stale = any(group.version != batch for group in groups)
-    shares, advantages = share_batch(Algorithm(config), batch, made, rewards, engine.ranks, stale=stale)
+    algorithm = Algorithm(config)
+    stale = any(group.version != batch for group in groups) and not config.is_decoupled
+    shares, advantages = share_batch(algorithm, batch, made, rewards, engine.ranks, stale=stale)
     share = shares[engine.rank]
     own = (parts and {slot: parts[slot] for slot in share.slots} for parts in (groups, references))
     metrics, critic = learner.train(share, *own)

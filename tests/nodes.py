@@ -135,6 +135,17 @@ def pretend_gpus(monkeypatch):
     monkeypatch.setattr("rlsys.cluster.launching.Launcher.require_gpu", accept)
 
 
+def actor_process(ancestor, role):
+    """The one process of that role's actor, below the process with the id `ancestor`."""
+    below = psutil.Process(ancestor).children(recursive=True)
+    titles = {}
+    for process in below:
+        with suppress(psutil.NoSuchProcess):
+            titles[process] = " ".join(process.cmdline())
+    (found,) = (process for process, title in titles.items() if f"{role}Actor" in title)
+    return found
+
+
 def until(condition, seconds=500):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -93,6 +93,10 @@ class Trainer:
     def train(self, groups, rewards):
         """Returns the mean loss and gradient norm of the batch's updates."""
         prepared = [self._prepare(group, own) for group, own in zip(groups, rewards, strict=True)]
+        if self.algorithm.standardize_batch:
+            every = torch.stack([item[1] for items in prepared for item in items])
+            mean, deviation = every.mean(), every.std() + 1e-6
+            prepared = [[(t, (a - mean) / deviation, *rest) for t, a, *rest in items] for items in prepared]
         parts = np.array_split(np.arange(len(groups)), self.algorithm.mini_batches)
         results, most = [], self.config.rollout.max_new_tokens
         for part in parts * self.algorithm.epochs:
@@ -112,11 +116,19 @@ class Trainer:
         self.version += 1
         return np.mean(results, 0)
 
+    def _is_decoupled(self):
+        a = self.algorithm
+        exempt = a.importance_cap is None or (a.importance_cap == "auto" and a.name in ("rec", "opmd"))
+        return self.config.sync.streaming and not exempt
+
     def _values(self, hidden):
         return (hidden @ self.parameters["value_head.weight"][0] + self.parameters["value_head.bias"]).double()
 
     @torch.no_grad()
     def _prepare(self, group, rewards):
+        if stretch := int(self.algorithm.overlong_share * (most := self.config.rollout.max_new_tokens)):
+            over = [max(0, trajectory.count() - (most - stretch)) / stretch for trajectory in group.trajectories]
+            rewards = [None if reward is None else reward - cost for reward, cost in zip(rewards, over, strict=True)]
         a, scored = self.algorithm, np.array([reward for reward in rewards if reward is not None])
         for_each = [(t, reward) for t, reward in zip(group.trajectories, rewards, strict=True) if reward is not None]
         items = []
@@ -143,7 +155,7 @@ class Trainer:
                     "group_centered": reward - scored.mean(),
                     "leave_one_out": reward - (scored.sum() - reward) / (len(scored) - 1),
                 }[a.advantage]
-            old = own if group.version == self.version else sampler
+            old = own if group.version == self.version or self._is_decoupled() else sampler
             items.append((trajectory, torch.tensor(advantage, dtype=torch.float64), old, sampler, values))
         return items
 
@@ -161,8 +173,14 @@ class Trainer:
         if a.reference.beta and a.reference.divergence == "k1":
             shaped, penalty = advantage - penalty.detach(), 0.0
         loss = -self._surrogate(chosen, old, shaped)
-        if a.importance_cap not in (None, "auto"):  # this trainer is float32, and so are the samplers beside it
-            loss = loss * (old - sampler).exp().clamp(max=a.importance_cap)
+        cap = a.importance_cap
+        if cap == "auto":  # this trainer is float32, and so are the samplers beside it
+            cap = 2 if self._is_decoupled() else None
+        weight = ((old - sampler).sum() if a.importance_level == "trajectory" else old - sampler).exp()
+        if a.importance_band:
+            loss = loss * weight * (a.importance_band[0] <= weight) * (weight <= a.importance_band[1])
+        elif cap:
+            loss = loss * weight.clamp(max=cap)
         if a.regularizer not in (None, "none"):
             loss = loss + a.regularizer_coef * ((chosen - old) ** 2 if a.regularizer == "k2" else -chosen)
         loss = loss + penalty + a.entropy_coef * (every.exp() * every).sum(-1)
@@ -179,6 +197,11 @@ class Trainer:
         a, ratio = self.algorithm, (chosen - old).exp()
         if a.surrogate.endswith(":squashed"):
             return advantage * ratio ** a.surrogate_args["power"]
+        if a.surrogate == "cispo":
+            return ratio.detach().clamp(max=a.ratio_cap) * advantage * chosen
+        if a.surrogate == "sapo":
+            tau = a.tau_positive if advantage > 0 else a.tau_negative
+            return 4 / tau * advantage / (1 + (tau * (1 - ratio)).exp())
         if a.surrogate == "rec":
             ratio = ratio.detach()
             inside = torch.where(advantage >= 0, ratio <= 1 + a.epsilon_high, ratio >= 1 - a.epsilon_low)
@@ -205,3 +228,13 @@ def assert_scored_as(model, groups, temperature=1.0, tolerance=2e-4):
         with torch.no_grad():
             expected = forward(model, trajectory, temperature)[1]
         np.testing.assert_allclose(trajectory.segments[0].steps["text"].logprobs[:, 0], expected, atol=tolerance)
+
+
+def assert_scored_by_version(models, groups, tolerance=2e-4):
+    """Each step has the log-probability that the model of its own version gives to it, from the first token on."""
+    for trajectory in (trajectory for group in groups for trajectory in group.trajectories):
+        with torch.no_grad():
+            by_version = {version: forward(model, trajectory)[1] for version, model in models.items()}
+        expected = [by_version[version][step] for step, version in enumerate(trajectory.versions)]
+        recorded = [steps.logprobs[:, 0] for segment in trajectory.segments for steps in segment.steps.values()]
+        np.testing.assert_allclose(np.concatenate(recorded), expected, atol=tolerance)

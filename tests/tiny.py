@@ -123,6 +123,11 @@ def write_converted_model(folder, architecture, dtype=torch.float32, **changes):
     return Path(folder)
 
 
+def only_trace(function, *, options=None, compile=torch.compile, **settings):
+    """Stands in for `torch.compile`, without Inductor and its `options`."""
+    return compile(function, backend="aot_eager", **settings)
+
+
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import rlsys
 from rlsys.cli.kinds import add_commands, keep_deepspeed_quiet
+from rlsys.cli.samples import add_sample_commands
 from rlsys.errors import InputError, RunError
 from rlsys.examples import copy_recipe, listing
 from rlsys.utils.signals import Stopped
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from rlsys.config.schema import Config
     from rlsys.config.sweeps import Sweep
 
-_SCALABLE_ROLES = ("rollout", "reference", "reward")
+_SCALABLE_ROLES = ("rollout", "reference", "reward", "environment")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,12 +57,17 @@ def _train(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    if arguments.sweep:
+    hardware = {"gpus": arguments.gpus, "host_gb": arguments.host_gb}
+    if arguments.sweep and any(value is not None for value in hardware.values()):
+        for config in _sweep(arguments, rlsys.load_config).configs:
+            print(printable(config.run.shown_name))
+            rlsys.check(config, **hardware)
+    elif arguments.sweep:
         from rlsys.cli.sweep import check_sweep
 
         check_sweep(_sweep(arguments, rlsys.load_config))
     else:
-        rlsys.check(rlsys.load_config(arguments.config, _overrides(arguments)))
+        rlsys.check(rlsys.load_config(arguments.config, _overrides(arguments)), **hardware)
 
 
 def _overrides(arguments: argparse.Namespace) -> list[str]:
@@ -134,7 +140,13 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 def _export(arguments: argparse.Namespace) -> None:
     keep_deepspeed_quiet()
-    rlsys.export(arguments.run_dir, arguments.destination, step=arguments.step, merge=arguments.merge)
+    rlsys.export(
+        arguments.run_dir,
+        arguments.destination,
+        step=arguments.step,
+        merge=arguments.merge,
+        precision=arguments.precision,
+    )
 
 
 def _report(arguments: argparse.Namespace) -> None:
@@ -215,6 +227,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--sweep", metavar="KEY=A,B", action="append", default=[], help="a run for each value; may be repeated"
         )
+    check.add_argument("--gpus", metavar="NxGB", help="plan the memory for this hardware instead, as 8x80")
+    check.add_argument("--host-gb", type=float, metavar="GB", help="with --gpus, the main memory of a node")
     evaluate.add_argument(
         "--step", type=int, help="the checkpoint in run.dir (default: the newest, if any); 0 is model.path itself"
     )
@@ -227,6 +241,7 @@ def _parser() -> argparse.ArgumentParser:
         submit.add_argument(flag, metavar=metavar, action="append", default=[], help=explanation)
 
     _add_job_commands(add, submit)
+    add_sample_commands(add)
 
     doctor = add(
         "doctor", _doctor, "check that this machine or a cluster can train, and print a remedy for each failure"
@@ -242,6 +257,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("destination", metavar="NEW_FOLDER")
     export.add_argument("--step", type=int, help="the checkpoint (default: the newest)")
     export.add_argument("--merge", action="store_true", help="a LoRA run's whole model, in place of its adapter")
+    export.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="of the weights (default: fp32)")
 
     report = add("report", _report, "write one HTML page of the curves and samples of one or more runs, or a sweep")
     report.add_argument("run_dirs", metavar="RUN_DIR", nargs="+")

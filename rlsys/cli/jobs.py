@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rlsys.cluster.submit.views import find_runs
@@ -98,8 +98,26 @@ def _show(runs: Sequence[RunView]) -> None:
     terminal = Terminal()
     terminal.table([header, *([*_cells(status), run.job or "-", str(run.path)] for status, run in statuses)])
     for status, _ in statuses:
-        if status.detail:
-            terminal.say(f"{status.name}: {status.detail}")
+        for line in _lines(status):
+            terminal.say(f"{status.name}: {line}")
+
+
+def _lines(status: RunStatus) -> Iterator[str]:
+    if status.episodes:
+        yield f"{status.episodes:,} episodes in flight"
+    if status.groups:
+        running, finished = status.groups
+        slow = "" if status.awaited_prompt is None else f"; the learner waits for prompt {status.awaited_prompt}"
+        yield f"{running:,} groups running, and {finished:,} finished{slow}"
+    if status.idle and status.staleness and (status.staleness[1] or not status.has_ended):
+        learner, rollout = status.idle
+        mean, most = status.staleness
+        yield (
+            f"the learner waited for rollout in {learner:.0%} of step {status.step}, and rollout for the learner in "
+            f"{rollout:.0%}" + (f"; its tokens were {mean:.1f} versions old, and at most {most}" if most else "")
+        )
+    if status.detail:
+        yield status.detail
 
 
 def _cells(status: RunStatus) -> list[str]:

@@ -23,8 +23,8 @@ def add_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
                 parser.add_argument(argument, metavar=argument.upper(), type=convert)
             parser.set_defaults(handler=_run_command)
             parser.add_argument("destination", metavar="NEW_FOLDER", type=Path)
-            for flag, option in {**command.options, "seed": SEED}.items():
-                explanation = f"{option.help} (default: %(default)s)"
+            for flag, option in {**command.options, **({"seed": SEED} if command.is_seeded else {})}.items():
+                explanation = option.help if option.default is None else f"{option.help} (default: %(default)s)"
                 parser.add_argument(f"--{flag}", type=option.parse, default=option.default, help=explanation)
 
 

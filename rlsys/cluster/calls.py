@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 from ray import exceptions
 from safetensors import SafetensorError
 
+from rlsys.cluster.actors import EngineLost
 from rlsys.cluster.roles import Role
-from rlsys.errors import InputError, RunError
+from rlsys.errors import InputError, RunError, WrongBase
 
 T = TypeVar("T")
 
@@ -28,6 +29,10 @@ class Hung(WorkerLost):
 
 class RestartFromCheckpoint(Exception):
     """Something is gone that only the last checkpoint brings back: a learner rank, or an object in the store."""
+
+
+class LostTwice(RunError):
+    """A call has cost two workers, and is given up."""
 
 
 class NoPlace(RunError):
@@ -47,7 +52,9 @@ async def result(ref: Awaitable[T], role: Role[Any]) -> T:
 
 
 def _explain(error: BaseException, role: Role[Any]) -> Exception | None:
-    if isinstance(error, InputError | RunError):
+    if isinstance(error, WrongBase):  # its replacement gets whole weights
+        return WorkerLost(str(error))
+    if isinstance(error, InputError | RunError | EngineLost):
         return error
     if isinstance(error, exceptions.OutOfMemoryError):
         return WorkerLost(f"was ended by Ray, as its node ran out of memory ({role.memory_advice})")

@@ -108,6 +108,7 @@ def connect(address: str | None, store_bytes: int = 0, name: str | None = None) 
 def _join(address: str, name: str | None) -> str | None:
     """Joins the cluster, and returns its dashboard's address."""
     host, _, port = address.rpartition(":")
+    debugger = os.environ.get("PYTHONBREAKPOINT", "pdb.set_trace")
     try:
         if address != "auto":
             if "://" in address or not port.isdigit():
@@ -118,3 +119,5 @@ def _join(address: str, name: str | None) -> str | None:
         return ray.init(address=address, logging_level=logging.ERROR, job_config=job_config).dashboard_url
     except (OSError, OverflowError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"cluster.address: cannot join the Ray cluster at {address}: {error}") from None
+    finally:
+        os.environ["PYTHONBREAKPOINT"] = debugger  # Ray has put its own there, which waits for an editor to attach

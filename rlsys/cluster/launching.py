@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +19,7 @@ from rlsys.cluster.connection import Connection
 from rlsys.cluster.gpu_sharing import Gpu, GpuLease, GpuLocks
 from rlsys.cluster.monitor import Monitor
 from rlsys.cluster.placement import Placement, listed
+from rlsys.cluster.precisions import Precisions
 from rlsys.cluster.remote import ActorHandle, Call, remote_call
 from rlsys.cluster.reservation import ReservedPlace
 from rlsys.cluster.roles import Role, StartContext
@@ -26,10 +27,12 @@ from rlsys.config.secrets import FORWARDED
 from rlsys.errors import RunError
 from rlsys.kinds import KINDS
 from rlsys.utils.allocator import ALLOCATOR
+from rlsys.utils.given_objects import pickled_functions
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 1.0
+_MOST_CALLS = 100_000  # to an async actor. At Ray's default of 1,000, waiting turns would keep a heartbeat out
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Launcher:
     timeout: float
     marker: Path | None  # a new file in the run folder, which each worker must see
     secrets: set[str]
+    precisions: Precisions
     gpu_locks: GpuLocks = field(default_factory=GpuLocks)
 
     def create(
@@ -88,6 +92,7 @@ class Launcher:
             resources=dict(placement.resources),
             scheduling_strategy=strategy,
             runtime_env=runtime_env,
+            **({"max_concurrency": _MOST_CALLS} if role.is_async else {}),
         )
         return Worker(role, name, actor, placement, place)
 
@@ -95,7 +100,9 @@ class Launcher:
         """Waits until a worker has a process, and returns where. Raises RunError if that takes too long."""
         # Secrets go in a call, since Ray logs a runtime environment and shows it in the dashboard.
         env = {name: os.environ[name] for name in os.environ.get(FORWARDED, "").split()}
-        enter = remote_call(Actor.enter, Surroundings(sys.path, KINDS, env, self.marker, self.secrets))
+        enter = remote_call(
+            Actor.enter, Surroundings(sys.path, KINDS, env, self.marker, self.secrets, pickled_functions())
+        )
         site = await self._wait(worker, worker.call(enter))
         worker.gpus.update((site.node, gpu) for gpu in site.gpus.split(",") if gpu)
         return site
@@ -121,11 +128,14 @@ class Launcher:
 
         async def load() -> Started:
             await self.require_gpu(worker)
-            return await worker.call(worker.role.start(context))
+            config = self.precisions.config_for(context.config, worker.role.name, on_gpu=worker.placement.uses_gpus)
+            return await worker.call(worker.role.start(replace(context, config=config)))
 
         late = RunError(f"cluster.start_timeout: {worker.name} did not load its model within {self.timeout:g} s")
         with self.monitor.progress.waiting_for(f"{worker.name} to load"):
             started = await within(self.timeout, load(), late)
+        if started.precision:
+            self.precisions.record(worker.role.name, started.precision)
         for note in started.notes:
             self.monitor.note(note)
         return started

@@ -13,6 +13,7 @@ from rlsys.config.schema import Config
 from rlsys.errors import RunError
 from rlsys.reporting.metrics import measured
 from rlsys.reporting.progress import Progress
+from rlsys.trajectory import Backlog
 
 # By gauge, the key of metrics.jsonl that it follows.
 _FOLLOWED = {
@@ -23,6 +24,7 @@ _FOLLOWED = {
     "divergence": "reference/divergence",
     "grad_norm": "grad_norm",
     "staleness": "policy/staleness",
+    "staleness_max": "policy/staleness_max",
 }
 _OTHERS = {
     "tokens_per_second": ("Generated tokens that are trained in a second", ()),
@@ -43,6 +45,7 @@ class Monitor:
         self._notes = set[str]()
         self._restarts = Counter[str]()  # by role
         self._restarts_since_step = Counter[str]()  # by worker
+        self._episodes = Counter[str]()  # by worker
         self._values: dict[tuple[str, tuple[tuple[str, str], ...]], float] = {}
         self._tags = {"run": config.run.shown_name, "JobId": ray.get_runtime_context().get_job_id()}
         gauges = {name: (f"{key} of the last step", ()) for name, key in _FOLLOWED.items()} | _OTHERS
@@ -63,15 +66,19 @@ class Monitor:
         for key in row:
             if key.startswith("time/"):
                 self._set("phase_seconds", row[key], phase=key.removeprefix("time/"))
-        if "rollout/length" in row:
+        if row.get("rollout/length") is not None:
             trajectories = self._config.data.prompts_per_step * self._config.rollout.group_size
             self._set("tokens_per_second", row["rollout/length"] * trajectories / row["time/step"])
 
     def note(self, message: str) -> None:
         """Emits a note once, however many workers report it."""
-        if message not in self._notes:
-            self._notes.add(message)
-            self.emit("note", message)
+        self.emit_once(message, "note", message)
+
+    def emit_once(self, subject: str, event: str, message: str) -> None:
+        """Emits an event, unless there has been one on the same `subject`."""
+        if subject not in self._notes:
+            self._notes.add(subject)
+            self.emit(event, message)
 
     def ready(self, role: str, workers: int, wanted: int) -> None:
         """Records how many workers of a role are ready, and how many the job wants."""
@@ -79,6 +86,20 @@ class Monitor:
         self.progress.status = replace(status, workers=status.workers | {role: [workers, wanted]})
         self._set("workers", workers, role=role)
         self._set("restarts", self._restarts[role], role=role)
+
+    def episodes(self, worker: str, count: int) -> None:
+        """Records how many episodes a worker is playing."""
+        self._episodes[worker] = count
+        self.progress.status = replace(self.progress.status, episodes=self._episodes.total())
+
+    def backlog(self, backlog: Backlog, awaited_prompt: str | None) -> None:
+        """Records a streaming run's groups, and the prompt of a slow one for which the learner waits."""
+        groups = [backlog.running, backlog.finished]
+        self.progress.status = replace(self.progress.status, groups=groups, awaited_prompt=awaited_prompt)
+
+    def losses(self, worker: str) -> int:
+        """Returns how often a worker has been restarted since the run last reached a new step."""
+        return self._restarts_since_step[worker]
 
     def restart(self, role: str, who: str, cause: str, remedy: str) -> None:
         """Counts and emits a restart. Raises RunError once `who` has had too many without the run getting further."""

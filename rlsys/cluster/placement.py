@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from rlsys.cluster.gpu_assignment import assign_gpus
 from rlsys.cluster.roles import ROLES
+from rlsys.config.checks import SHARED_GPU_IN_STREAMING, share_a_gpu
 from rlsys.config.schema import Config
 from rlsys.errors import InputError
 
@@ -87,6 +88,9 @@ def place(config: Config, roles: Sequence[str], nodes: Sequence[Node], grows: bo
         if role in colocated:
             on_one_gpu = math.ceil(asked.workers * shards / config.cluster.learner.workers)
             placements[role] = replace(placements[role], resources={}, colocated=True, share=1 / on_one_gpu)
+    streams = config.sync.streaming and "learner" in roles
+    if streams and ("rollout" in colocated or share_a_gpu(placements["learner"].gpus, placements["rollout"].gpus)):
+        raise InputError(SHARED_GPU_IN_STREAMING)
     if colocated:
         neighbours = math.lcm(*(placements[role].shards for role in colocated))
         placements["learner"] = replace(placements["learner"], neighbours=neighbours)

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ray.exceptions import RayTaskError
 
@@ -10,7 +10,7 @@ from rlsys.cluster.actors import LearnerActor, Site, Started
 from rlsys.cluster.calls import Hung, RestartFromCheckpoint, WorkerLost, result, within
 from rlsys.cluster.launching import Launcher, Worker
 from rlsys.cluster.placement import Placement
-from rlsys.cluster.remote import Call, remote_call
+from rlsys.cluster.remote import Call
 from rlsys.cluster.reservation import Reservation
 from rlsys.cluster.roles import LEARNER, StartContext
 from rlsys.config.schema import Config
@@ -36,6 +36,8 @@ class Ranks:
         self.workers: list[_Rank] = []
         self.sites: list[Site] = []
         self.buckets = 0  # in a version of the weights
+        self.precision = ""
+        self.gpu_bytes = 0  # of the smallest GPU
 
     async def start(self) -> None:
         """Creates the ranks, and has them load the model and join each other."""
@@ -51,6 +53,8 @@ class Ranks:
         async with self._launcher.starting(self.workers):
             started = await self._each(start_rank)
         self.buckets = started[0].buckets
+        self.precision = str(started[0].precision)
+        self.gpu_bytes = min(rank.gpu_bytes for rank in started)
         self._launcher.monitor.ready(LEARNER.name, len(self.workers), placement.workers)
 
     def stop(self) -> None:
@@ -71,21 +75,23 @@ class Ranks:
             return await self._bounded(lambda rank, worker: worker.call(calls[rank]))
 
     async def produce(
-        self, calls: Sequence[Call[LearnerActor, Iterator[T | None]]], counts: Sequence[int]
-    ) -> list[list[Ref[T]]]:
-        """Takes for each rank a call that yields its count of objects and then None. Returns each rank's references."""
+        self, calls: Sequence[Call[LearnerActor, Iterator[Any]]], counts: Sequence[int]
+    ) -> list[tuple[list[Ref[Any]], Any]]:
+        """Takes for each rank a call that yields its count of objects, and then a summary.
 
-        async def produce_on(rank: int, worker: _Rank) -> list[Ref[T]]:
-            *refs, done = worker.actor.send_split(calls[rank], counts[rank] + 1)
-            await result(done, LEARNER)
-            return refs
+        Returns for each rank the references to the objects, and the summary.
+        """
+
+        async def produce_on(rank: int, worker: _Rank) -> tuple[list[Ref[Any]], Any]:
+            *refs, summary = worker.actor.send_split(calls[rank], counts[rank] + 1)
+            return refs, await result(summary, LEARNER)
 
         async with self._launcher.gpu_lease.hold(LEARNER.name):
             return await self._bounded(produce_on)
 
-    async def sleep(self) -> None:
-        """Has the ranks free their GPUs' memory. The GPU lease calls this, so it must not wait for the lease."""
-        await self._bounded(lambda _, worker: worker.call(remote_call(LearnerActor.sleep)))
+    async def without_lease(self, call: Call[LearnerActor, None]) -> None:
+        """Sends every rank a call that needs no room on its GPU, or that makes some."""
+        await self._bounded(lambda _, worker: worker.call(call))
 
     async def _bounded(self, work: Callable[[int, _Rank], Awaitable[T]]) -> list[T]:
         seconds = self._config.cluster.hang_timeout

@@ -1,6 +1,6 @@
 """Typed calls to actors, and Ray's object store. Ray's own handles take any arguments, so only this file holds them.
 
-    call = remote_call(RolloutActor.generate, requests, evaluation=False)
+    call = remote_call(RolloutActor.generate, requests, params)
 
 mypy checks the arguments here, the actor's class where the call is sent, and the result where it is used.
 """
@@ -83,6 +83,11 @@ class ActorHandle(Generic[A]):
         method = getattr(self._handle, call.method.__name__).options(name=call.task_name, num_returns=count)
         returned = method.remote(*call.args, **call.kwargs)
         return returned if count > 1 else [returned]
+
+    def send_unlisted(self, call: Call[A, T]) -> Ref[T]:
+        """Does as `send`, for calls that are so many that they would drown all others in the dashboard."""
+        method = getattr(self._handle, call.method.__name__).options(enable_task_events=False)
+        return method.remote(*call.args, **call.kwargs)
 
     def ping(self) -> Ref[bool]:
         """Returns a reference that resolves once the actor answers, and fails if it is dead."""

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
-from rlsys.cluster.actors import A, LearnerActor, ReferenceActor, RewardActor, RolloutActor, Started
+from rlsys.cluster.actors import A, EnvironmentActor, LearnerActor, ReferenceActor, RewardActor, RolloutActor, Started
 from rlsys.cluster.remote import Call, remote_call
-from rlsys.cluster.work_units import rollout_calls
-from rlsys.config.schema import Config, RoleConfig
+from rlsys.cluster.work_units import environment_calls, rollout_calls
+from rlsys.config.cluster import RoleConfig
+from rlsys.config.schema import Config
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class StartContext:
     colocated: bool = False
     rendezvous: str = ""  # the file through which ranks find each other
     rank: int = 0
+    losses: int = 0  # of the workers that it replaces, since the run last reached a new step
 
 
 @dataclass(eq=False)
@@ -44,6 +46,9 @@ class Role(Generic[A]):
     holds_weights: bool = False  # its nodes need room in the object store for the published versions
     only_trains: bool = False  # `rlsys eval` does without it
     calls_at_once: Callable[[Config], int] = lambda config: 1  # that a pool's worker may have in flight
+    is_async: bool = False  # its actor runs any number of calls at once
+    close: Call[A, None] | None = None  # for a worker that holds something outside its process, before it is ended
+    may_fail_to_start: bool = False  # it depends on services of the user's, so even its first start is tried again
 
     def settings(self, config: Config) -> RoleConfig:
         """Returns the role's section of `cluster`."""
@@ -71,12 +76,13 @@ ROLLOUT = Role(
     starts_alone=True,  # vLLM needs that, and only the worker knows whether it takes vLLM
     holds_weights=True,
     calls_at_once=rollout_calls,
+    is_async=True,
 )
 REFERENCE = Role(
     "reference",
     ReferenceActor,
     start=lambda job: remote_call(ReferenceActor.start, job.config),
-    is_needed=lambda config, generates: bool(config.algorithm.reference.beta),
+    is_needed=lambda config, generates: bool(config.algorithm.reference.beta) and not config.reference_on_learners,
     memory_advice="lower model.micro_batch_tokens",
     only_trains=True,
 )
@@ -86,7 +92,7 @@ REWARD = Role(
     start=lambda job: remote_call(RewardActor.start, job.config, job.reward_context, "reward"),
     is_needed=lambda config, generates: generates,
     memory_advice="lower cluster.reward.workers",
-    runs_a_model=lambda config: config.kind.rewards_run_a_model(),
+    runs_a_model=lambda config: config.kind.rewards_run_a_model() and not config.cluster.in_process,
 )
 REWARD_MODEL = Role(
     "reward_model",
@@ -95,6 +101,25 @@ REWARD_MODEL = Role(
     is_needed=lambda config, generates: generates and any(reward.model for reward in config.rewards),
     memory_advice="lower rollout.max_new_tokens, or give cluster.reward_model GPUs of its own",
 )
+ENVIRONMENT = Role(
+    "environment",
+    EnvironmentActor,
+    # One loss may be a node's. After two, an episode is suspected of ending the process.
+    start=lambda job: remote_call(EnvironmentActor.start, job.config, job.losses >= 2),
+    is_needed=lambda config, generates: generates and config.env.is_on,
+    memory_advice="lower env.max_episodes",
+    runs_a_model=lambda config: False,
+    calls_at_once=environment_calls,
+    is_async=True,
+    close=remote_call(EnvironmentActor.close),
+    may_fail_to_start=True,
+)
 
-_TABLE: tuple[Role[Any], ...] = (LEARNER, ROLLOUT, REFERENCE, REWARD, REWARD_MODEL)
+_TABLE: tuple[Role[Any], ...] = (LEARNER, ROLLOUT, REFERENCE, REWARD, REWARD_MODEL, ENVIRONMENT)
 ROLES = {role.name: role for role in _TABLE}
+
+
+def needed_roles(config: Config, *, evaluates: bool) -> tuple[str, ...]:
+    """Returns the names of the roles that training starts, in a job that `evaluates` on held-out data or does not."""
+    generates = evaluates or not config.algorithm.supervised
+    return tuple(name for name, role in ROLES.items() if role.is_needed(config, generates))

@@ -1,25 +1,30 @@
 """All the actors of a job: starting them side by side, scaling them, and restarting them from a checkpoint."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from rlsys.cluster.actors import A, Actor, LearnerActor, ReferenceActor
 from rlsys.cluster.calls import NoPlace, RestartFromCheckpoint
 from rlsys.cluster.connection import Connection, cluster_nodes
 from rlsys.cluster.gpu_sharing import GpuLease
+from rlsys.cluster.in_process import InProcessPool
 from rlsys.cluster.launching import Launcher, Worker
 from rlsys.cluster.monitor import Monitor
 from rlsys.cluster.placement import Placement, has_room, job_bundles, rescale
-from rlsys.cluster.pool import Label, Limit, Pool
+from rlsys.cluster.pool import Pool
+from rlsys.cluster.precisions import Precisions
 from rlsys.cluster.ranks import Ranks
 from rlsys.cluster.remote import fetched_on_arrival, remote_call
 from rlsys.cluster.reservation import Reservation
-from rlsys.cluster.roles import LEARNER, REFERENCE, ROLES, ROLLOUT, Role, StartContext
+from rlsys.cluster.roles import ENVIRONMENT, LEARNER, REFERENCE, REWARD, ROLES, ROLLOUT, Role, StartContext
+from rlsys.cluster.work import Label, Limit
+from rlsys.config.schema import Config
 from rlsys.config.secrets import texts_to_hide
+from rlsys.errors import InputError
 from rlsys.reporting.progress import Progress
 from rlsys.utils.files import partial_name
 from rlsys.utils.waiting import in_background, together
@@ -31,8 +36,17 @@ class Workers:
     """The ranks and the pools of the roles in `placements`. They exist while `run` does."""
 
     def __init__(
-        self, context: StartContext, placements: Mapping[str, Placement], connection: Connection, progress: Progress
+        self,
+        context: StartContext,
+        placements: Mapping[str, Placement],
+        connection: Connection,
+        progress: Progress,
+        precisions: Precisions | None = None,
+        resident_roles: Callable[[Config, int], Collection[str]] = lambda config, gpu_bytes: (),
     ) -> None:
+        """`resident_roles` names the colocated roles that can stay on GPUs of that size while the others work."""
+        self._resident_roles = resident_roles
+        self._resident: Collection[str] = ()
         config = self._config = context.config
         self.placements = dict(placements)
         self.monitor = Monitor(config, progress)
@@ -51,6 +65,7 @@ class Workers:
             config.cluster.start_timeout,
             self._marker,
             texts_to_hide(config),
+            precisions or Precisions({}),
         )
 
     @property
@@ -74,6 +89,7 @@ class Workers:
                     await self._reservation.acquire(lambda: job_bundles(self.placements))
                     with self.monitor.progress.phase("start"):
                         await self._start()
+                        await self._drain()
                     return await attempt()
                 except RestartFromCheckpoint as cause:
                     remedy = "going back to the last checkpoint" if self._ranks else "starting again"
@@ -96,6 +112,8 @@ class Workers:
 
     def scale(self, counts: Mapping[str, int]) -> None:
         """Sets the numbers of workers, by role. Raises InputError, and changes nothing, where one cannot be had."""
+        if self._config.cluster.in_process and counts.keys() & {REWARD.name, ENVIRONMENT.name}:
+            raise InputError("cluster.in_process: rewards and episodes have no workers to scale")
         before = self.placements
         self.placements = rescale(self._config, before, counts, cluster_nodes(), self._connection.grows)
         for role, count in counts.items():
@@ -138,14 +156,30 @@ class Workers:
             _, (heads,) = await self.pool(REFERENCE).produce(call, 1, Label("its head to send"))
             await self._ranks.on_all(remote_call(LearnerActor.set_reference_heads, fetched_on_arrival(heads)))
 
+    async def _drain(self) -> None:
+        """Waits for the rollouts of an attempt that lost its learners. The next one finds them in the journal."""
+        for role in (ROLLOUT, ENVIRONMENT):
+            if role.name in self._pools:
+                await self._pools[role.name].drain()
+
     async def _start_learners(self) -> None:
         """Starts the ranks, and then one by one the roles that are colocated with them."""
         if self._ranks:
             await self._ranks.start()
+            if self._colocated:
+                self._resident = self._resident_roles(
+                    self._config.in_precision(self.ranks.precision), self.ranks.gpu_bytes
+                )
+                self.monitor.note(
+                    f"Roles that stay on the GPUs while others work: {', '.join(self._resident) or 'none'}."
+                )
             for role in sorted(self._colocated, key=lambda role: ROLES[role].starts_alone):
                 await self._add_pool(ROLES[role]).started()
 
     def _add_pool(self, role: Role[A]) -> Pool[A]:
+        if self._config.cluster.in_process and role in (REWARD, ENVIRONMENT):
+            self._pools[role.name] = cast(Pool[A], InProcessPool(role, self._context, self.monitor))
+            return self._pools[role.name]
         placement = self.placements[role.name]
         context = replace(self._context, gpu_share=placement.share, colocated=placement.colocated)
         limit = Limit(self._config.cluster.hang_timeout, "cluster.hang_timeout")
@@ -185,7 +219,8 @@ class Workers:
         return GpuLease((ROLLOUT.name, REFERENCE.name) if share_cores and not self._config.sync.offset else ())
 
     async def _sleep(self, role: str) -> None:
+        call = remote_call(Actor.release_cache if role in self._resident else Actor.sleep)
         if role == LEARNER.name:
-            await self.ranks.sleep()
+            await self.ranks.without_lease(call)
         elif role in self._pools:
-            await self._pools[role].on_all(remote_call(Actor.sleep))
+            await self._pools[role].on_all(call)

@@ -7,7 +7,7 @@ from rlsys.config.options import option
 from rlsys.errors import InputError
 
 ADVANTAGES = ("group_normalized", "group_centered", "leave_one_out", "group_balanced", "gae", "supervised")
-SURROGATES = ("clipped", "rec")
+SURROGATES = ("clipped", "rec", "cispo", "sapo")
 REFERENCE_KEY = "algorithm.reference.model"
 
 _REC = {"advantage": "group_centered", "surrogate": "rec", "reduction": "token"}
@@ -18,6 +18,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dr_grpo": {"advantage": "group_centered", "reduction": "constant"},
     "gspo": {"ratio": "trajectory"},
     "rloo": {"advantage": "leave_one_out", "reduction": "constant"},
+    "dapo": {"reduction": "token", "clip_high": 0.28, "overlong_share": 0.2},
+    "cispo": {"surrogate": "cispo", "reduction": "token"},
+    "sapo": {"surrogate": "sapo"},
+    "reinforce_pp": {"advantage": "group_centered", "standardize_batch": True},
+    "gdpo": {"separate_rewards": True, "standardize_batch": True},
     "ppo": {"advantage": "gae", "reduction": "token", "value_clip": 0.2, **_JSD},
     "reinforce": _REC,
     "rec": {**_REC, "clip_mode": "one-side"},
@@ -25,8 +30,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "asymre": {**_REC, "regularizer": "forward-kl", "regularizer_coef": 0.1},
     "red_weight": {**_REC, "weight": "advantage"},
     "red_drop": {**_REC, "advantage": "group_balanced"},
+    "distill": {"reduction": "token", "reference": {"divergence": "reverse_kl", "beta": 1.0}},
     "sft": {**_REC, "advantage": "supervised"},
 }
+# What a preset gives to the section `rollout`.
+ROLLOUT_PRESETS: dict[str, dict[str, Any]] = {"dapo": {"tie_retries": 3}}
 
 # The options that a choice reads, with their defaults. Under a choice that does not list one, it must be null.
 OPTIONS_BY_CHOICE: dict[tuple[str, str], dict[str, Any]] = {
@@ -42,6 +50,8 @@ OPTIONS_BY_CHOICE: dict[tuple[str, str], dict[str, Any]] = {
         "epsilon_low_prime": 0.6,
         "epsilon_high_prime": 2.0,
     },
+    ("surrogate", "cispo"): {"ratio_cap": 5.0},
+    ("surrogate", "sapo"): {"tau_positive": 1.0, "tau_negative": 1.05},
     ("advantage", "gae"): {"gamma": 1.0, "gae_lambda": 1.0, "value_coef": 0.5, "value_clip": None, "value_lr": "auto"},
 }
 # The defaults with `ratio: trajectory`, from GSPO's paper. A mean of log-ratios almost never leaves a band of 0.2.
@@ -55,7 +65,8 @@ class ReferenceConfig:
     # A model is recognised by content, so its path may change.
     model: str | None = option(
         None,
-        "A hub name or folder, with the policy's tokens. null: `model.path`, or with `run.from` that run's reference.",
+        "A hub name or folder, with the policy's tokens; `distill`'s teacher. null: `model.path`, or with `run.from` "
+        "that run's reference.",
         may_change=True,
     )
     divergence: Literal["jsd", "reverse_kl", "forward_kl", "k1", "k2", "k3"] = option(
@@ -86,9 +97,20 @@ class AlgorithmConfig:
     entropy_coef: float = option(0.0, "The weight of an entropy bonus.", at_least=0)
     importance_cap: int | float | Literal["auto"] | None = option(
         "auto",
-        "Weigh by learner/sampler probability, cut off at this. `auto`: 2 for sampling with bf16 or vLLM, else off. "
-        "null: off.",
+        "Weigh by learner/sampler probability, cut off at this. `auto`: 2 in decoupled streaming, and for "
+        "sampling with bf16 or vLLM, else off. null: off.",
         at_least=1,
+    )
+    importance_band: list[float] | None = option(
+        None, "In place of the cap, `[low, high]`: a weight outside this range becomes 0."
+    )
+    importance_level: Literal["factor", "trajectory"] = option(
+        "factor", "Whether that weight is each factor's own, or the product over its trajectory."
+    )
+    separate_rewards: bool = option(False, "Take the advantage of each reward alone, and add those with their weights.")
+    standardize_batch: bool = option(False, "Give the advantages of a whole batch a mean of 0 and a deviation of 1.")
+    overlong_share: float = option(
+        0.0, "Over this last share of the token limit, a penalty falls from 0 to -1.", at_least=0, at_most=1
     )
     skip_truncated: bool = option(False, "Leave truncated completions out of the advantages and the loss.")
     mini_batches: int = option(1, "Updates in one pass over a batch, each on its share of the groups.", at_least=1)
@@ -111,6 +133,10 @@ class AlgorithmConfig:
     epsilon_low_prime: float | None = option(None, "The ring's lower part ends at 1 minus this.", above=0, at_most=1)
     epsilon_high_prime: float | None = option(None, "The ring's upper part starts at 1 plus this.", above=0)
 
+    ratio_cap: float | None = option(None, "The ratio that weighs a factor counts up to this.", at_least=1)
+    tau_positive: float | None = option(None, "How fast the gradient fades where the advantage is above 0.", above=0)
+    tau_negative: float | None = option(None, "The same where it is not.", above=0)
+
     gamma: float | None = option(None, "The discount.", at_least=0, at_most=1)
     gae_lambda: float | None = option(None, "GAE's lambda.", at_least=0, at_most=1)
     value_coef: float | None = option(None, "The value loss's weight.", at_least=0)
@@ -125,8 +151,18 @@ class AlgorithmConfig:
         return self.advantage == "supervised"
 
     @property
+    def distills(self) -> bool:
+        """Whether the reference is a teacher, so that the job needs no reward."""
+        return self.name == "distill"
+
+    @property
     def has_regularizer(self) -> bool:
         return self.regularizer not in (None, "none")
+
+    @property
+    def holds_to_sampler(self) -> bool:
+        """Whether it has REC's mask or pull, which bound the distance from the sampler, and so need that ratio."""
+        return self.clip_mode not in (None, "none") or self.regularizer == "k2"
 
     def options_of(self, part: str) -> dict[str, Any]:
         """Returns the keyword arguments of the chosen function. `part` is "advantage" or "surrogate"."""

@@ -4,21 +4,28 @@ import re
 from pathlib import Path
 
 from rlsys.config.algorithm import complete_algorithm
+from rlsys.config.cluster import ROLES
 from rlsys.config.options import check_bounds, refuse_changes
-from rlsys.config.schema import ROLES, Config, RewardConfig
+from rlsys.config.schema import Config, RewardConfig
 from rlsys.errors import InputError
 from rlsys.kinds import kind_classes
-from rlsys.utils.functions import is_url, split_spec
+from rlsys.utils.functions import is_url, names_rows_function, split_spec
 
 # Metrics that `reward/NAME` and `eval/NAME` would hide.
 _TAKEN_NAMES = {"mean", "std", "reward", "unscored", "tied_groups", "length", "truncated", "loss"}
-_TAKEN_NAMES |= {"images", "unfinished_images", "turns", "timed_out"}
+_TAKEN_NAMES |= {"group_best", "group_std"}
+_TAKEN_NAMES |= {"images", "unfinished_images", "turns", "timed_out", "segments", "failed", "source"}
+
+SHARED_GPU_IN_STREAMING = (
+    "sync.streaming: rollout and learner would share a GPU, where they take turns, and streaming needs both to work at "
+    "all times. Give rollout GPUs of its own, or leave streaming off"
+)
 
 
 def complete_config(config: Config) -> None:
     """Fills in, in place, the defaults that depend on other keys."""
     complete_algorithm(config.algorithm)
-    if config.env.fn and all(reward.fn != "environment" for reward in config.rewards):
+    if (config.env.agent or config.env.fn) and all(reward.fn != "environment" for reward in config.rewards):
         config.rewards.append(RewardConfig("environment"))
     taken = _TAKEN_NAMES.union(*(kind.measures for kind in kind_classes().values()))
     for reward in config.rewards:
@@ -28,6 +35,10 @@ def complete_config(config: Config) -> None:
             # A malformed `fn` gets its own message when it is loaded.
             name = re.sub(r"\W", "_", split_spec(reward.fn)[1] or Path(reward.fn).stem) or "reward"
             reward.name = f"{name}_fn" if name in taken else name
+        else:
+            continue
+        if reward.source:
+            reward.name = f"{reward.source}.{reward.name}"
 
 
 def check_config(config: Config) -> None:
@@ -38,6 +49,7 @@ def check_config(config: Config) -> None:
     _check_gpus_of_a_worker(config)
     check_bounds(config)
     _check_run(config)
+    _check_sources(config)
     _check_environment(config)
     _check_rewards(config)
     for kind in kind_classes().values():
@@ -45,6 +57,8 @@ def check_config(config: Config) -> None:
     _check_sampling(config)
     _check_cluster(config)
     _check_batches(config)
+    _check_sync(config)
+    _check_algorithm(config)
     _check_evaluation(config)
     if not config.lora.rank:
         refuse_changes(config, ["lora"], "does nothing while lora.rank is 0")
@@ -59,6 +73,44 @@ def _check_run(config: Config) -> None:
         raise InputError("run.name: must be one line of text")
     if run.from_step and not run.from_:
         raise InputError("run.from_step: does nothing without run.from")
+    stop = run.early_stop
+    if bool(stop.metric) != (stop.target is not None or stop.patience is not None):
+        raise InputError("run.early_stop: needs a metric, and a target or a patience")
+    if run.mlflow and ("experiment" not in run.mlflow or run.mlflow.keys() - {"experiment", "tracking_uri", "tags"}):
+        raise InputError(f"run.mlflow: takes experiment, and if wanted tracking_uri and tags, not {list(run.mlflow)}")
+    if run.mirror_options and not run.mirror:
+        raise InputError("run.mirror_options: do nothing without run.mirror")
+    if run.mirror and "://" not in run.mirror and not Path(run.mirror).is_absolute():
+        raise InputError(f"run.mirror: must be an address such as s3://bucket/run, or an absolute path: {run.mirror}")
+
+
+def _check_sources(config: Config) -> None:
+    data = config.data
+    for which in ("train", "eval"):
+        if not isinstance(sources := getattr(data, which), list):
+            continue
+        if not any(source.weight for source in sources):
+            raise InputError(f"data.{which}: " + ("every source has a weight of 0" if sources else "lists no source"))
+        for index, source in enumerate(sources):
+            key = f"data.{which}[{index}]"
+            if not re.fullmatch(r"[\w.-]+", str(source.name)):
+                raise InputError(f"{key}.name: {source.name!r} may hold only letters, digits, _ . and -")
+            if any(source.name == other.name for other in sources[:index]):
+                raise InputError(f"{key}.name: two sources are named {source.name!r}; give each a name of its own")
+            if source.args and not names_rows_function(source.path):
+                raise InputError(f"{key}.args: are for a function, and {source.path} is none")
+            if which == "eval" and source.weight not in (0, 1):
+                raise InputError(f"{key}.weight: has no meaning here, since every held-out row is evaluated")
+            if config.rewards and not config.algorithm.distills and not config.for_source(which, source).rewards:
+                raise InputError(f"{key}: has no rewards of its own, and the job has none for all sources")
+    names = {source.name for which in ("train", "eval") for source in data.sources(which)}
+    for index, reward in enumerate(config.rewards):
+        if reward.source and reward.source not in names:
+            raise InputError(f"rewards[{index}].source: no source is named {reward.source!r}")
+    if config.rewards and isinstance(data.eval, str) and all(reward.source for reward in config.rewards):
+        raise InputError("data.eval: every reward is a source's own, so list the held-out sources, with their names")
+    if data.retire_after and (config.algorithm.supervised or not config.rewards or config.rollout.group_size < 2):
+        raise InputError("data.retire_after: goes by the rewards of groups of 2 or more, and this job has none")
 
 
 def _check_batches(config: Config) -> None:
@@ -70,7 +122,8 @@ def _check_batches(config: Config) -> None:
         )
     if "" in rollout.stop:
         raise InputError("rollout.stop: an empty string would end every completion at once")
-    if rollout.group_size < 2 and algorithm.advantage not in ("gae", "supervised") and ":" not in algorithm.advantage:
+    compares = config.rewards and algorithm.advantage not in ("gae", "supervised") and ":" not in algorithm.advantage
+    if rollout.group_size < 2 and compares:
         raise InputError(f"rollout.group_size: the advantage {algorithm.advantage} needs groups of 2 or more")
     if rollout.group_size < 2 and rollout.tie_retries:
         raise InputError("rollout.tie_retries: a group of one always ties; raise rollout.group_size")
@@ -81,8 +134,44 @@ def _check_batches(config: Config) -> None:
             f"algorithm.mini_batches: {algorithm.mini_batches} is more than the "
             f"{config.data.prompts_per_step} groups of a batch (data.prompts_per_step)"
         )
-    if config.sync.offline and config.sync.interval != 1:
+
+
+def _check_algorithm(config: Config) -> None:
+    algorithm = config.algorithm
+    if (band := algorithm.importance_band) is not None:
+        if len(band) != 2 or not 0 <= band[0] <= 1 <= band[1]:
+            raise InputError(f"algorithm.importance_band: must be [low, high] with 0 <= low <= 1 <= high, not {band}")
+        if algorithm.importance_cap not in (None, "auto"):
+            raise InputError("algorithm.importance_band: takes the place of importance_cap; set one of the two")
+    for key in ("separate_rewards", "standardize_batch"):
+        if getattr(algorithm, key) and algorithm.advantage in ("gae", "supervised"):
+            raise InputError(f"algorithm.{key}: needs a group's advantage, and this job's is {algorithm.advantage}")
+
+
+def _check_sync(config: Config) -> None:
+    sync = config.sync
+    if sync.offline and sync.interval != 1:
         raise InputError("sync.interval: has no meaning with sync.offline, where rollout never takes new weights")
+    if not sync.streaming:
+        return
+    why = "has no meaning with sync.streaming, where rollout takes each version at once"
+    refuse_changes(config, ["sync.interval", "sync.offline"], why)
+    if config.rollout.searches:
+        raise InputError(
+            "sync.streaming: corrects for old weights by the probability with which each step was drawn, and the "
+            f"proposer {config.rollout.proposer} has none. sync.offset alone overlaps rollout and learner"
+        )
+    learner_gpus = config.cluster.learner.gpus
+    rollout_gpus = config.cluster.rollout.gpus
+    if config.cluster.colocate is True or share_a_gpu(learner_gpus, rollout_gpus):
+        raise InputError(SHARED_GPU_IN_STREAMING)
+
+
+def share_a_gpu(first: float | str, second: float | str) -> bool:
+    """Returns whether Ray may put two workers with these `gpus` on one. `auto` is not known yet."""
+    if isinstance(first, str) or isinstance(second, str):
+        return False
+    return bool(first and second) and first + second <= 1
 
 
 def _check_evaluation(config: Config) -> None:
@@ -120,8 +209,10 @@ def _check_kind(config: Config) -> None:
 def _check_environment(config: Config) -> None:
     env = config.env
     if not env.is_on:
-        refuse_changes(config, ["env"], "does nothing without env.fn or env.tools")
+        refuse_changes(config, ["env"], "does nothing without env.agent, env.fn or env.tools")
         return
+    if env.agent and (env.fn or env.tools):
+        raise InputError("env.agent: takes the place of env.fn and env.tools; an agent sends its tools in its requests")
     if env.fn and env.tools:
         raise InputError("env.tools: take the place of env.fn; set one of the two")
     if config.rollout.searches or (config.eval.beams or 1) > 1:
@@ -155,6 +246,12 @@ def _check_cluster(config: Config) -> None:
                 raise InputError(f"cluster.{role}.resources.{name}: is no custom resource; use cpus and gpus")
             if not (0.0001 <= amount <= 1 or (amount > 1 and amount % 1 == 0)):
                 raise InputError(f"cluster.{role}.resources.{name}: must be a fraction or a whole number, not {amount}")
+    if config.cluster.reference.on_learners is True:
+        own = [f"cluster.reference.{key}" for key in ("workers", "cpus", "gpus", "resources")]
+        refuse_changes(config, own, "does nothing with cluster.reference.on_learners, which starts no such worker")
+    may_stay = [role for role in ROLES if role not in ("rollout", "environment")]
+    if config.cluster.resident != "auto" and (unknown := set(config.cluster.resident) - set(may_stay)):
+        raise InputError(f"cluster.resident: {min(unknown)!r} is not one of {', '.join(may_stay)}")
     for role in ("learner", "rollout", "reference"):
         if config.cluster.colocate is True and getattr(config.cluster, role).gpus != "auto":
             raise InputError(f"cluster.{role}.gpus: must be auto, since cluster.colocate hands out the GPUs")
@@ -167,8 +264,10 @@ def _check_sampling(config: Config) -> None:
     if algorithm.supervised:
         why = "has no meaning in supervised training, which generates nothing"
         refuse_changes(config, ["sync", "rollout.proposer", "rollout.tie_retries", "rollout.temperature"], why)
+        refuse_changes(config, ["algorithm.overlong_share", "algorithm.importance_level"], why)
     corrections = {
         "importance_cap": algorithm.importance_cap not in (None, "auto"),
+        "importance_band": bool(algorithm.importance_band),
         "weight": algorithm.weight == "importance_sampling",
     }
     for key, wanted in corrections.items():
@@ -180,8 +279,21 @@ def _check_sampling(config: Config) -> None:
             )
 
 
+def _check_teacher(config: Config) -> None:
+    reference = config.algorithm.reference
+    if not reference.model or not reference.beta:
+        raise InputError("algorithm.reference: distill needs the teacher as its `model`, and a `beta` above 0")
+    if not config.rewards:
+        why = "needs rewards, and this job distils without any"
+        refuse_changes(config, ["rollout.tie_retries", "eval.pass_at", "algorithm.overlong_share"], why)
+        if config.algorithm.advantage == "gae":
+            raise InputError(f"algorithm.advantage: a critic {why}")
+
+
 def _check_rewards(config: Config) -> None:
-    if not config.rewards and not config.algorithm.supervised:
+    if config.algorithm.distills:
+        _check_teacher(config)
+    elif not config.rewards and not config.algorithm.supervised:
         raise InputError("rewards: name at least one, as in `rewards: [{fn: exact_match}]`")
     taken = {*_TAKEN_NAMES, *config.kind.measures}
     for index, reward in enumerate(config.rewards):

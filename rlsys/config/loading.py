@@ -6,17 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from rlsys.config.algorithm import complete_algorithm, preset_for
+from rlsys.config.adapters import resolve_adapter
+from rlsys.config.algorithm import ROLLOUT_PRESETS, complete_algorithm, preset_for
 from rlsys.config.checks import check_config, complete_config
+from rlsys.config.data import SourceConfig
 from rlsys.config.options import field_name_of, key_of
 from rlsys.config.origin import origin_of
 from rlsys.config.paths import DATA_SUFFIXES, PathRole, map_paths
+from rlsys.config.preparing import settle_sources, without_objects
 from rlsys.config.schema import Config, RewardConfig
 from rlsys.config.secrets import (
     ENVIRONMENT_VARIABLE,
@@ -30,6 +33,7 @@ from rlsys.config.yaml_values import parse_document, parse_override, type_of
 from rlsys.errors import InputError
 from rlsys.examples import recipes
 from rlsys.utils.files import read_text
+from rlsys.utils.given_objects import GivenObjects
 
 _PRESET = "_preset"  # on a loaded algorithm section: the preset that filled it in
 _KEYS_OF_RESOLVED_PRESET = {"name", "clip_low", "clip_mode", "gamma"}  # options of parts that exclude each other
@@ -40,11 +44,24 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     """Returns the checked config of a YAML file, a shipped recipe's name or a mapping, with `key=value` overrides.
 
     Paths in a file are relative to that file. Run folders, and paths in overrides and mappings, are relative to the
-    current folder. Raises InputError, naming the key.
+    current folder. A mapping may hold functions and rows in place of their names. Raises InputError, naming the key.
 
         config = load_config("quickstart", ["run.steps=20", "algorithm.name=dr_grpo"])
     """
     return _load(source, overrides)
+
+
+def load_with_objects(source: Config | str | os.PathLike[str] | Mapping[str, Any], given: Mapping[str, Any]) -> Config:
+    """Returns a checked config in which the `given` values, by dotted key, replace those of `source`.
+
+    A `Config` is copied, since its owner may have changed it since it was loaded.
+    """
+    if not isinstance(source, Config):
+        return _load(source, (), given=given)
+    _refuse_renaming(vars(source.algorithm).get(_PRESET), source)
+    settings = with_secrets_as(source, lambda secret: _all_escaped(secret.value), escaped)
+    config = _load(settings, (), given=given, earlier=source.origin.objects)
+    return replace(config, origin=replace(source.origin, objects=config.origin.objects))
 
 
 def load_for_cluster(source: str, overrides: Sequence[str]) -> Config:
@@ -78,12 +95,22 @@ def default_config(preset: str) -> Config:
     return config
 
 
-def _load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str], remote: bool = False) -> Config:
+def _load(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str],
+    *,
+    remote: bool = False,
+    given: Mapping[str, Any] | None = None,
+    earlier: GivenObjects | None = None,
+) -> Config:
     if isinstance(overrides, str):
         raise TypeError(f"overrides must be a list of key=value strings, as in [{overrides!r}]")
+    objects = GivenObjects(earlier)
     file = None if isinstance(source, Mapping) else _find(Path(source))
     try:
-        settings = _read(file) if file else OmegaConf.create(dict(source))  # type: ignore[arg-type]
+        settings = _read(file) if file else DictConfig(without_objects(dict(source), objects))  # type: ignore[arg-type]
+        for key, value in (given or {}).items():
+            OmegaConf.update(settings, key, without_objects(value, objects, key), merge=False)
         written = " ".join([str(OmegaConf.to_container(settings)), *overrides])
         from_environment = {os.environ.get(name, "") for name in ENVIRONMENT_VARIABLE.findall(written)}
     except OmegaConfBaseException as error:
@@ -99,6 +126,8 @@ def _load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
             resolved = _resolved_preset(settings)
             stored_dir = OmegaConf.select(settings, "run.dir") if file and _is_run_folder_config(file) else None
             overridden = {key for override in overrides for key in _apply_override(settings, override)}
+            overridden.update(given or ())
+            settle_sources(settings, overridden)
             config = _build_config(settings)
         except OmegaConfBaseException as error:
             raise _as_input_error(error) from None
@@ -111,17 +140,12 @@ def _load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     _anchor_paths(config, file.parent if file else Path.cwd(), overridden)
     if file and stored_dir:
         _follow_run_folder(config, stored_dir, file.resolve().parent, overridden)
+    resolve_adapter(config)
     complete_config(config)
     check_config(config)
     vars(config.algorithm)[_PRESET] = config.algorithm.name
-    return replace(config, origin=origin_of(OmegaConf.to_container(settings), config))  # type: ignore[arg-type]
-
-
-def reload_config(config: Config) -> Config:
-    """Returns a checked copy of a config that its owner may have changed since it was loaded."""
-    _refuse_renaming(vars(config.algorithm).get(_PRESET), config)
-    settings = with_secrets_as(config, lambda secret: _all_escaped(secret.value), escaped)
-    return replace(load_config(settings), origin=config.origin)
+    origin = origin_of(OmegaConf.to_container(settings), config)  # type: ignore[arg-type]
+    return replace(config, origin=replace(origin, objects=objects))
 
 
 def to_yaml(config: Config) -> str:
@@ -239,13 +263,31 @@ def _build_config(settings: DictConfig) -> Config:
             OmegaConf.merge(_schema(RewardConfig), reward)
         except OmegaConfBaseException as error:
             raise _as_input_error(error, f"rewards[{index}].") from None
+    # OmegaConf cannot make a list of sections where a text may stand too.
+    listed = [which for which in ("train", "eval") if isinstance(plain.get("data", {}).get(which), list)]
+    mixtures = {which: _build_sources(settings.data[which], f"data.{which}") for which in listed}
+    for which in listed:
+        plain["data"][which] = ""
     algorithm = settings.get("algorithm", {})
     choices = {key: algorithm[key] for key in ("name", "advantage", "surrogate") if key in algorithm}
     if isinstance(plain.get("run"), dict):
         plain["run"] = {field_name_of(key): value for key, value in plain["run"].items()}
-    config = OmegaConf.to_object(OmegaConf.merge(schema, {"algorithm": preset_for(choices)}, plain))
+    preset = {"algorithm": preset_for(choices), "rollout": ROLLOUT_PRESETS.get(choices.get("name", ""), {})}
+    config = OmegaConf.to_object(OmegaConf.merge(schema, preset, plain))
     assert isinstance(config, Config)
+    vars(config.data).update(mixtures)
     return config
+
+
+def _build_sources(written: ListConfig, key: str) -> list[Any]:
+    sources = []
+    for index, source in enumerate(cast(list[Any], OmegaConf.to_container(written, resolve=True))):
+        try:
+            _check_sections(source, {"args": {}}, f"{key}[{index}].")
+            sources.append(OmegaConf.to_object(OmegaConf.merge(_schema(SourceConfig), _all_escaped(source))))
+        except OmegaConfBaseException as error:
+            raise _as_input_error(error, f"{key}[{index}].") from None
+    return sources
 
 
 def _check_sections(settings: dict[Any, Any], schema: Any, prefix: str) -> None:
@@ -256,8 +298,6 @@ def _check_sections(settings: dict[Any, Any], schema: Any, prefix: str) -> None:
         if isinstance(expected, dict | list) and not isinstance(value, type(expected)) and not interpolated:
             wanted = "a list, in [brackets]" if isinstance(expected, list) else "a mapping of keys to values"
             raise InputError(f"{prefix}{key}: must be {wanted}, not {_safe_repr(value)}")
-        if prefix + str(key) in ("data.train", "data.eval") and isinstance(value, list):
-            raise InputError(f"{prefix}{key}: takes one path; for several files, name a folder that holds them")
         takes_texts = isinstance(value, list) and type_of(f"{prefix}{key}", Config) == list[str]
         if takes_texts and not all(isinstance(text, str) for text in value):
             raise InputError(f"{prefix}{key}: YAML reads this as {value}; put each string in quotes")

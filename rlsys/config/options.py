@@ -6,11 +6,13 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import Field, field, fields, is_dataclass
-from typing import Any
+from typing import Any, Literal
 
 from rlsys.errors import InputError
 
 REQUIRED = "???"  # as OmegaConf marks a missing value
+
+Amount = int | float | Literal["auto"]
 
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
@@ -45,7 +47,7 @@ def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], An
         value = getattr(section, spec.name)
         if is_dataclass(value):
             yield from leaves(value, f"{key}.")
-        elif isinstance(value, list) and not spec.metadata:  # a list of sections, which is no option itself
+        elif isinstance(value, list) and (not spec.metadata or any(map(is_dataclass, value))):  # a list of sections
             for index, item in enumerate(value):
                 yield from leaves(item, f"{key}[{index}].")
         else:
@@ -77,7 +79,7 @@ def changed_settings(config: Any, keys: Sequence[str]) -> list[str]:
     """Returns the settings that differ from their defaults, among these dotted `keys` and whole sections."""
     defaults = {key: value for key, _, value in leaves(type(config)())}
     prefixes = tuple(f"{key}." for key in keys)
-    return [key for key, _, value in leaves(config) if f"{key}.".startswith(prefixes) and value != defaults[key]]
+    return [key for key, _, value in leaves(config) if f"{key}.".startswith(prefixes) and value != defaults.get(key)]
 
 
 def refuse_changes(config: Any, keys: Sequence[str], why: str) -> None:

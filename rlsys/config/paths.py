@@ -7,7 +7,7 @@ from typing import Any, Literal
 from rlsys.config.options import field_name_of
 from rlsys.config.schema import Config
 from rlsys.kinds import kind_classes
-from rlsys.utils.functions import file_of, is_function_spec, split_spec
+from rlsys.utils.functions import file_of, is_function_spec, names_rows_function, split_spec
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 
@@ -65,14 +65,26 @@ def _path_settings(config: Config) -> list[PathSetting]:
     return [
         PathSetting("run.dir", config.run, "output"),
         PathSetting("run.from", config.run, "folder"),
-        PathSetting("data.train", config.data, "data"),
-        PathSetting("data.eval", config.data, "data"),
+        *_data_settings(config, "train"),
+        *_data_settings(config, "eval"),
+        PathSetting("lora.start", config.lora, "folder"),
         PathSetting("model.path", config.model, "model"),
         PathSetting("algorithm.reference.model", config.algorithm.reference, "model"),
         *(setting for kind in kind_classes().values() for setting in kind(config).path_settings()),
         PathSetting("algorithm.advantage", config.algorithm, "function"),
         PathSetting("algorithm.surrogate", config.algorithm, "function"),
+        PathSetting("env.agent", config.env, "function"),
         PathSetting("env.fn", config.env, "function"),
         *(PathSetting(f"rewards.{index}.fn", reward, "function") for index, reward in rewards),
         *(PathSetting(f"rewards.{index}.model", reward, "model") for index, reward in rewards),
     ]
+
+
+def _data_settings(config: Config, which: str) -> list[PathSetting]:
+    def role(path: str) -> PathRole:
+        return "function" if names_rows_function(path) else "data"
+
+    if isinstance(path := getattr(config.data, which), str):
+        return [PathSetting(f"data.{which}", config.data, role(path))]
+    sources = enumerate(config.data.sources(which))
+    return [PathSetting(f"data.{which}.{index}.path", source, role(source.path)) for index, source in sources]

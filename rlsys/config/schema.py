@@ -1,14 +1,17 @@
-"""Every setting, with its default, its limits and its doc line. docs/config.md is generated from this file."""
+"""A job's settings, each with its default, its limits and its doc line. docs/config.md is generated from them."""
 
-from dataclasses import InitVar, dataclass, field, fields, replace
+from dataclasses import InitVar, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rlsys.config.algorithm import AlgorithmConfig
-from rlsys.config.options import REQUIRED, option
+from rlsys.config.cluster import ClusterConfig, ReferenceRoleConfig
+from rlsys.config.data import DataConfig, SourceConfig
+from rlsys.config.options import REQUIRED, Amount, option
 from rlsys.kinds import KINDS, kind_of
 from rlsys.kinds.interleaved.config import InterleavedConfig
 from rlsys.kinds.world.config import WorldConfig
+from rlsys.utils.given_objects import GivenObjects
 from rlsys.utils.model_files import locate_model
 
 if TYPE_CHECKING:
@@ -18,7 +21,22 @@ if TYPE_CHECKING:
 else:
     KindName = Literal["auto", *KINDS]
 
-Amount = int | float | Literal["auto"]
+
+_A_WEEK = 7 * 24 * 3600.0
+
+
+@dataclass
+class EarlyStopConfig:
+    """`run.early_stop`: when the run finishes before `run.steps`."""
+
+    metric: str | None = option(None, "The metric that decides, as `eval/reward`.", may_change=True)
+    target: float | None = option(None, "Finish once the metric is this good.", may_change=True)
+    patience: int | None = option(
+        None, "Finish once this many of its values in a row have not beaten the best.", at_least=1, may_change=True
+    )
+    lower_is_better: bool | None = option(
+        None, "null: for a loss, an error, a divergence, or a share of failures.", may_change=True
+    )
 
 
 @dataclass
@@ -47,11 +65,20 @@ class RunConfig:
         at_least=1,
         may_change=True,
     )
+    mirror: str | None = option(
+        None, "An fsspec address, as `s3://bucket/run`, that gets each checkpoint, to resume from.", may_change=True
+    )
+    mirror_options: dict[str, Any] = option(
+        dict, "Arguments of its file system, such as `endpoint_url`.", may_change=True
+    )
     keep_best: str | None = option(
         "auto",
-        "The `eval/` metric whose best model is kept in `best/`. `auto`: `eval/reward`, or in supervised training "
-        "`eval/loss`. null keeps none.",
+        "The `eval/` metric whose best model is kept in `best/`. `auto`: `eval/reward`, or without a weighted "
+        "reward `eval/loss`. null keeps none.",
         may_change=True,
+    )
+    export_precision: Literal["fp32", "bf16"] = option(
+        "fp32", "The type of `model/` and `best/`. bf16 halves them, and rounds small updates away.", may_change=True
     )
     max_logged_samples: int = option(
         256, "Most rows written to each log of training samples or searches for a step.", at_least=0, may_change=True
@@ -61,6 +88,10 @@ class RunConfig:
     wandb: dict[str, Any] = option(
         dict, "Arguments of `wandb.init`, as `project: demo`, to log there.", may_change=True
     )
+    mlflow: dict[str, Any] = option(
+        dict, "`experiment`, and if wanted `tracking_uri` and `tags`, to log to MLflow.", may_change=True
+    )
+    early_stop: EarlyStopConfig = field(default_factory=EarlyStopConfig)
 
     @property
     def shown_name(self) -> str:
@@ -86,7 +117,9 @@ class ModelConfig:
         "auto", "What the policy reads and makes. `auto` goes by the model's folder, and by the sections that are set."
     )
     precision: Literal["auto", "fp32", "bf16"] = option(
-        "auto", "The compute type; `auto` is bf16 on a GPU that has it, else fp32. Master weights are always float32."
+        "auto",
+        "The compute type. `auto` is bf16 on hardware that has it (on a CPU, from a width of 512), else fp32; a run "
+        "keeps what it began in. Master weights are always float32.",
     )
     micro_batch_tokens: int = option(
         4096,
@@ -101,7 +134,10 @@ class ModelConfig:
         True, "Compute shared prefixes once. Off runs separate sequences on the model's own attention.", may_change=True
     )
     compile: bool = option(
-        True, "On a GPU, compile tree attention (FlexAttention) and the head's scores.", may_change=True
+        True,
+        "Compile the layers, the head's scores and attention. On a CPU, this applies from a width of 512, where there "
+        "is a C++ compiler.",
+        may_change=True,
     )
     train_vision: bool = option(False, "Train a vision-language model's tower too: its encoder and projection.")
     image_processor: dict[str, Any] = option(dict, "Settings of its image processor, as `do_image_splitting: false`.")
@@ -126,33 +162,8 @@ class LoraConfig:
     experts: bool | None = option(
         None, "Adapt the experts of a mixture too. null: yes, unless `targets` is set or the run began without."
     )
-
-
-@dataclass
-class DataConfig:
-    """`data`: where the prompts are, and how they are read and batched."""
-
-    # Data is recognised by content, so its paths may change.
-    train: str = option(REQUIRED, "A file, folder or hub data set of prompts; or episodes.", may_change=True)
-    eval: str | None = option(None, "Held-out data, in any form that `train` takes.", may_change=True)
-    subset: str | None = option(None, "The subset of a hub data set or a folder, as `main`.", may_change=True)
-    train_split: str | None = option(None, "The split to train on; by default `train`.", may_change=True)
-    eval_split: str | None = option(None, "The held-out split, where there are several.", may_change=True)
-    prompt_column: str | None = option(
-        None, "The prompts' column; by default `prompt`, or else `input`.", may_change=True
-    )
-    answer_column: str | None = option(None, "The answer for the rewards; a dot leads into an object.")
-    image_column: str | None = option(None, "The images' column; by default `images` or `image`.", may_change=True)
-    as_chat: bool = option(False, "Make each prompt that is text a user's message, for the chat template.")
-    prompts_per_step: int = option(8, "Prompts in a batch.", at_least=1)
-    shuffle: bool = option(True, "Take each pass over the prompts in a new order.")
-    max_prompt_tokens: int = option(4096, "A longer prompt is overlong, and never cut.", at_least=1, may_change=True)
-    overlong: Literal["refuse", "drop"] = option(
-        "refuse", "What becomes of an overlong row. Drops are counted.", may_change=True
-    )
-    chat_template_args: dict[str, Any] = option(dict, "Passed to the chat template, such as `enable_thinking: false`.")
-    short_episodes: Literal["refuse", "drop"] = option(
-        "refuse", "World models: what becomes of an episode that is too short. Drops are counted.", may_change=True
+    start: str | None = option(
+        None, "The peft adapter that training goes on with. One as `model.path` sets this section.", may_change=True
     )
 
 
@@ -165,7 +176,11 @@ class RewardConfig:
     name: str | None = option(None, "Its name in the metrics; by default the function's.")
     args: dict[str, Any] = option(dict, "Further keyword arguments for the function.")
     timeout: float = option(300.0, "Seconds that it may take for each group.", above=0, may_change=True)
+    max_failed: float = option(
+        0.0, "The share of a step's trajectories for which it may fail.", at_least=0, at_most=1, may_change=True
+    )
     model: str | None = option(None, "With `fn: reward_model`, its hub name or folder.", may_change=True)
+    source: str | None = option(None, "The source in whose `rewards` it was written, and which alone it scores.")
 
     @property
     def role(self) -> str:
@@ -175,20 +190,38 @@ class RewardConfig:
 
 @dataclass
 class EnvConfig:
-    """`env`: the environment or the tools of episodes with several turns."""
+    """`env`: the agent, the environment or the tools of episodes with several turns."""
 
-    fn: str | None = option(None, "`file.py:name` or `module:name` of what makes an environment for each episode.")
-    args: dict[str, Any] = option(dict, "Further keyword arguments for it.")
-    tools: list[str] = option(list, "In its place: functions that the policy may call, each named as `fn` is.")
+    agent: str | None = option(None, "`file.py:name` or `module:name` of a function that plays a whole episode.")
+    fn: str | None = option(None, "In its place: what makes an environment for each episode, named in the same way.")
+    args: dict[str, Any] = option(dict, "Further keyword arguments for either.")
+    tools: list[str] = option(list, "In their place: functions that the policy may call, or MCP servers of such.")
     max_turns: int = option(
         8, "Most turns of the policy in an episode. Each has up to `rollout.max_new_tokens`.", at_least=1
     )
-    max_tokens: int = option(4096, "Most tokens in all turns and observations of an episode.", at_least=1)
-    timeout: float = option(60.0, "Seconds that an episode's environment may take in all.", above=0, may_change=True)
+    max_tokens: int = option(
+        4096,
+        "Most tokens in an episode's turns and observations. An agent's context has `data.max_prompt_tokens` more.",
+        at_least=1,
+    )
+    timeout: float = option(
+        60.0, "Seconds that an episode may take, apart from its waits for the policy.", above=0, may_change=True
+    )
+    max_failed: float = option(
+        0.1, "The share of a step's or an evaluation's episodes that may fail.", at_least=0, at_most=1, may_change=True
+    )
+    max_episodes: int = option(
+        1024, "Most episodes that an environment worker plays at once.", at_least=1, may_change=True
+    )
 
     @property
     def is_on(self) -> bool:
-        return bool(self.fn or self.tools)
+        return bool(self.agent or self.fn or self.tools)
+
+    @property
+    def key(self) -> str:
+        """The key that turns it on."""
+        return next((f"env.{name}" for name in ("agent", "fn", "tools") if getattr(self, name)), "env")
 
 
 @dataclass
@@ -244,6 +277,12 @@ class EvalConfig:
     beams: int | None = option(
         None, "Beams at temperature 0. null: 1 for text, 4 a frame for a world model.", at_least=1
     )
+    samples: int | None = option(
+        None,
+        "Also sample this many for each held-out prompt, for `eval/sampled/`. null: 0, or 4 for a world model.",
+        at_least=0,
+        may_change=True,
+    )
     horizons: list[int] = option(list, "World models: predict the longest of these, and measure at each.")
     lpips: bool = option(False, "World models: measure LPIPS too.", may_change=True)
     object_threshold: float = option(
@@ -252,7 +291,7 @@ class EvalConfig:
     pictures: int = option(
         8, "How many prompts' predicted videos or drawn images are saved.", at_least=0, may_change=True
     )
-    controls: bool = option(True, "World models: `rlsys eval` scores the three controls too.", may_change=True)
+    controls: bool = option(True, "World models: score the controls too.", may_change=True)
 
 
 @dataclass
@@ -278,74 +317,19 @@ class SyncConfig:
     """`sync`: which version of the weights generates each batch."""
 
     interval: int = option(1, "Rollout takes new weights every this many steps.", at_least=1)
-    offset: int = option(0, "Steps by which rollout runs ahead. From 1 on, it overlaps the learner.", at_least=0)
-    offline: bool = option(False, "Generate every batch with the starting weights.")
-
-
-@dataclass
-class RoleConfig:
-    """`cluster.ROLE`: how many workers a role has, and the resources of each."""
-
-    workers: int = option(1, "How many actors; 2 for `reward`.", at_least=1, may_change=True)
-    cpus: Amount = option("auto", "Cores for each; `auto` shares those there are.", above=0, may_change=True)
-    gpus: Amount = option(
-        "auto", "GPUs for each, or for each shard; fractions share one.", at_least=0, at_most=1, may_change=True
-    )
-    resources: dict[str, float] = option(dict, "Ray's custom resources for each, as `a100: 1`.", may_change=True)
-
-
-@dataclass
-class LearnerConfig(RoleConfig):
-    """`cluster.learner`: the learners' resources, and how DeepSpeed shards and offloads their state."""
-
-    zero_stage: int = option(
-        2, "DeepSpeed's ZeRO stage. One float32 rank runs 1 and 2 as 0.", at_least=0, at_most=3, may_change=True
-    )
-    offload: Literal["none", "optimizer", "all"] = option(
-        "none", "What stays in main memory: the optimiser (stage 1 on), or the weights too (stage 3).", may_change=True
-    )
-
-
-@dataclass
-class ClusterConfig:
-    """`cluster`: where the job runs, and how it treats slow and failed workers."""
-
-    address: str | None = option(
-        None, "A Ray head's `host:port`. null: the cluster of this job, else an embedded one.", may_change=True
-    )
-    start_timeout: float = option(
-        900.0,
-        "Seconds that a job may wait for nodes, a lost worker for a new place, and a worker to start, and to load its "
-        "model. The wait behind other jobs has no limit.",
-        above=0,
-        may_change=True,
-    )
-    wait_for_nodes: bool | Literal["auto"] = option(
-        "auto", "Wait for nodes that the cluster lacks. `auto`: where it has an autoscaler.", may_change=True
-    )
-    hang_timeout: float = option(
-        1800.0, "Seconds over one piece of work after which a worker counts as hung.", above=0, may_change=True
-    )
-    max_restarts: int = option(
-        3,
-        "Most restarts of one worker, or of the learners, while the run reaches no new step.",
+    offset: int = option(
+        0,
+        "Steps by which rollout runs ahead. From 1 on, it overlaps the learner. In streaming, the most versions by "
+        "which a trained token may lag.",
         at_least=0,
-        may_change=True,
     )
-    colocate: bool | Literal["auto"] = option(
+    streaming: bool = option(False, "Start groups whenever there is room, and change the weights under running ones.")
+    offline: bool = option(False, "Generate every batch with the starting weights.")
+    sparse: bool | Literal["auto"] = option(
         "auto",
-        "Other roles share the learners' GPUs, and sleep while another runs. `auto`: where GPUs are too few.",
+        "Send engines only the weights that have changed. `auto`: in bf16, without LoRA, unless rollout is colocated.",
         may_change=True,
     )
-    rollout: RoleConfig = field(default_factory=RoleConfig)
-    reference: RoleConfig = field(default_factory=RoleConfig)
-    reward: RoleConfig = field(default_factory=lambda: RoleConfig(workers=2))
-    reward_model: RoleConfig = field(default_factory=RoleConfig)
-    learner: LearnerConfig = field(default_factory=LearnerConfig)
-
-
-# The sections of `cluster` that are roles, the learner first. `rlsys.cluster.roles` describes each.
-ROLES = ("learner", *(section.name for section in fields(ClusterConfig) if section.type is RoleConfig))
 
 
 @dataclass(frozen=True)
@@ -364,6 +348,7 @@ class Origin:
     references: dict[str, EnvironmentReference] = field(default_factory=dict)  # by place, as `rewards[0].args.key`
     # The keys of `algorithm` that it left out, with their values.
     defaults: dict[str, Any] = field(default_factory=dict)
+    objects: GivenObjects = field(default_factory=GivenObjects)  # for which some settings only stand
 
 
 @dataclass
@@ -398,19 +383,74 @@ class Config:
         """What is particular to the job's kind of policy."""
         return kind_of(self)
 
+    def in_precision(self, precision: Any) -> "Config":
+        """Returns this config with another `model.precision`."""
+        return replace(self, model=replace(self.model, precision=precision))
+
     def for_reference(self) -> "Config":
-        """Returns the config whose policy is this job's reference model, which has no adapters."""
-        path = self.algorithm.reference.model or self.model.path
-        return replace(self, model=replace(self.model, path=path), lora=LoraConfig())
+        """Returns the config whose policy is this job's reference. It has only adapters that the job began with."""
+        named = self.algorithm.reference.model
+        lora = self.lora if self.lora.start and not named else LoraConfig()
+        return replace(self, model=replace(self.model, path=named or self.model.path), lora=lora)
+
+    def for_debugging(self) -> "Config":
+        """Returns the config for rewards and episodes. With `cluster.in_process`, a person may hold them up."""
+        if not self.cluster.in_process:
+            return self
+        rewards = [replace(reward, timeout=_A_WEEK) for reward in self.rewards]
+        return replace(self, rewards=rewards, env=replace(self.env, timeout=_A_WEEK, max_episodes=1))
+
+    def scores_source(self, reward: RewardConfig, source: str | None) -> bool:
+        """Returns whether a reward is for the rows of a `source`, whose own rewards take the place of the job's."""
+        if reward.source or reward.fn == "environment":
+            return reward.source in (None, source)
+        return source is None or all(other.source != source for other in self.rewards)
+
+    def for_source(self, which: str, source: SourceConfig) -> "Config":
+        """Returns the config of a job that has only this `source` as its "train" or "eval", and only its rewards."""
+        rewards = [reward for reward in self.rewards if self.scores_source(reward, source.name)]
+        return replace(self, data=self.data.of_source(which, source), rewards=rewards)
+
+    @property
+    def reference_is_base(self) -> bool:
+        """Whether the reference is the policy without its adapters."""
+        named = self.algorithm.reference.model
+        return bool(self.lora.rank) and (named == self.model.path if named else not self.lora.start)
+
+    @property
+    def reference_on_learners(self) -> bool:
+        """Whether the job has a reference, and the learners run it in place of workers of its own."""
+        settings = self.cluster.reference
+        by_default = self.reference_is_base and settings == ReferenceRoleConfig()
+        return bool(self.algorithm.reference.beta) and (by_default or settings.on_learners is True)
+
+    def sends_changes(self, precision: str, *, colocated: bool) -> bool:
+        """Returns whether engines get changes, given the learners' precision and whether rollout is `colocated`."""
+        if self.sync.sparse != "auto":
+            return bool(self.sync.sparse)
+        return precision == "bf16" and not self.lora.rank and not colocated
 
     @property
     def eval_beams(self) -> int:
         """How many beams an evaluation keeps; 1 means that it does not search."""
         return 1 if self.eval.temperature else self.eval.beams or self.kind.eval_beams
 
+    @property
+    def eval_samples(self) -> int:
+        """How many further trajectories an evaluation samples for each prompt."""
+        return self.kind.eval_samples if self.eval.samples is None else self.eval.samples
+
     def proposer(self, *, evaluation: bool) -> str:
         """Returns the name of the proposer that an evaluation uses, or else training."""
         return ("beam" if self.eval_beams > 1 else "sample") if evaluation else self.rollout.proposer
+
+    @property
+    def is_decoupled(self) -> bool:
+        """Whether a stale batch's ratio is to the learner's own weights, and the importance weight covers the rest."""
+        algorithm = self.algorithm
+        if algorithm.importance_cap == "auto" and not algorithm.importance_band and algorithm.holds_to_sampler:
+            return False
+        return self.sync.streaming and bool(algorithm.importance_cap or algorithm.importance_band)
 
     def sequences(self, *, evaluation: bool) -> int:
         """Returns how many sequences are decoded for one prompt, in an evaluation or else in training."""

@@ -108,7 +108,8 @@ def with_secrets_as(
 def free_values(config: Config) -> Iterator[tuple[str, Any]]:
     """Yields the key and the value of each setting that may hold a secret."""
     for key, spec, value in leaves(config):
-        if spec.type == dict[str, Any] or (spec.name == "fn" and is_url(value or "")):
+        is_address = (spec.name == "fn" and is_url(value or "")) or (key == "run.mirror" and "://" in (value or ""))
+        if spec.type == dict[str, Any] or is_address:
             yield key, value
 
 

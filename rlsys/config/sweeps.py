@@ -46,6 +46,8 @@ def load_sweep(load: Callable[[Sequence[str]], Config], axes: Sequence[str]) -> 
         name = _folder_name(choice, config)
         folder = Path(config.run.dir)
         run = replace(config.run, dir=str(folder / name), name=f"{config.run.shown_name}/{name}")
+        if run.mirror:
+            run.mirror = f"{run.mirror.rstrip('/')}/{name}"
         configs.append(replace(config, run=run))
     if len({Path(config.run.dir).parent for config in configs}) > 1:
         raise InputError("run.dir: is the folder of the whole sweep, so it cannot depend on a swept key")

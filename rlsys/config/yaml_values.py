@@ -49,6 +49,7 @@ def parse_override(key: str, text: str, schema: Any) -> Any:
     allowed = _allowed_types(expected)
     takes_collection = any(is_dataclass(option) or get_origin(option) in (list, dict) for option in allowed)
     opens_collection = text.lstrip().startswith(("[", "{"))
+    takes_collection &= str not in allowed  # a path is one value, also where a list of sources could stand
     if takes_collection and not opens_collection and " #" in text:
         raise yaml.YAMLError("YAML would drop ' #' and what follows as a comment")
     if takes_collection or (opens_collection and str not in allowed):

@@ -14,14 +14,14 @@ from rlsys.kinds import possible_kinds
 
 
 def attachments(config: Config, which: str) -> Attachments:
-    """Returns what another machine needs to read `data.train` or `data.eval`. Raises ValueError with the cause.
+    """Returns what another machine needs to read the one source of `data.train` or `data.eval`. Raises ValueError.
 
     `model.kind: auto` here means that the kind is not known, and gives what a model of any kind would read.
     Images that a row names by an absolute path are left out, as the row would not lead to a copy.
     """
     kinds = possible_kinds(config)
     for kind in kinds:
-        if files_of_kind := kind.data_files(Path(getattr(config.data, which))):
+        if files_of_kind := kind.data_files(Path(config.data.sources(which)[0].path)):
             return files_of_kind
 
     table = open_table(config.data, which)

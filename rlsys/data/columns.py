@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from rlsys.config.schema import Config, DataConfig
+from rlsys.config.data import DataConfig
+from rlsys.config.schema import Config
 from rlsys.data.answers import find_answer
 from rlsys.data.column_names import IMAGE_COLUMNS, plain_name
 from rlsys.data.images import image_suffixes, source_of
@@ -29,17 +30,28 @@ class Columns:
 def recognise(row: Row, config: Config) -> Columns:
     """Returns the row with the role of each column. Raises ValueError, naming the row, if a role is ambiguous."""
     source, content = _prompt(row, config.data)
+    has_target = any(row.values.get(name) is not None for name in ("completion", "output"))
+    if config.algorithm.supervised and not (has_target or config.data.prompt_column) and row.values.get("messages"):
+        source, content = "messages", row.values["messages"]  # many sets repeat its first message as `prompt`
     for_rewards = {name: value for name, value in row.values.items() if name != "prompt" or source != "prompt"}
     for_rewards |= {spelling: row.values[name] for spelling, name in row.spellings.items() if name in for_rewards}
+    replies = None
+    if source == "messages" and isinstance(content, list) and row.values.get("completion") is None:
+        content, replies = _split_conversation(content, row, config)
     if config.data.as_chat and isinstance(content, str) and content:
         content = [{"role": "user", "content": content}]
+    if config.data.system_prompt and content:
+        content = _with_system_message(content, config.data.system_prompt, row)
     values = row.values | {"prompt": content}
     roles = {"prompt": source}
     if image_column := _image_column(row, config):
         roles["images"] = image_column
         if config.data.image_column or image_column not in _IMAGES:
             values |= {"images": row.values[image_column], "image": None}
-    if config.algorithm.supervised:
+    if replies:
+        roles["completion"] = "the assistant's turns in messages"
+        values["completion"] = replies
+    elif config.algorithm.supervised:
         roles["completion"] = "completion"
         if "output" in values and "completion" not in values:
             roles["completion"] = "output"
@@ -74,6 +86,26 @@ def _prompt(row: Row, data: DataConfig) -> tuple[str, Any]:
         raise ValueError(f"{row.where}: 'instruction' or 'input' may be the prompt; name it in data.prompt_column")
     content = "\n\n".join(map(str, parts)) if len(parts) > 1 else next(iter(parts), instruction)
     return "instruction and input" if "input" in values else "instruction", content
+
+
+def _split_conversation(messages: list[Any], row: Row, config: Config) -> tuple[list[Any], list[Any] | None]:
+    """Returns a whole conversation as its prompt, and all from the assistant's first turn to its last."""
+    turns = [
+        index
+        for index, message in enumerate(messages)
+        if isinstance(message, dict) and message.get("role") == "assistant"
+    ]
+    if config.algorithm.supervised:
+        if not turns or not turns[0]:
+            problem = "begin with the assistant's turn" if turns else "hold no turn of the assistant's to train on"
+            raise ValueError(f"{row.where}: the messages {problem}")
+        return messages[: turns[0]], messages[turns[0] : turns[-1] + 1]
+    if turns and turns[-1] == len(messages) - 1 and not config.data.prompt_column:
+        raise ValueError(
+            f"{row.where}: the messages end with the assistant's reply. algorithm.name=sft trains on that; for RL, "
+            "leave it out, or have it continued with data.prompt_column=messages"
+        )
+    return messages, None
 
 
 def _image_column(row: Row, config: Config) -> str | None:
@@ -135,3 +167,14 @@ def message_parts(value: Any) -> list[dict[str, Any]]:
 def named_image(part: dict[str, Any]) -> Any:
     """Returns the `image`, `path` or `url` of a message's content part, or None."""
     return part.get("image") or part.get("path") or part.get("url")
+
+
+def _with_system_message(content: Any, text: str, row: Row) -> Any:
+    """Returns a prompt's messages after a system message of `text`, unless they begin with one of their own."""
+    if isinstance(content, str):
+        raise ValueError(f"{row.where}: data.system_prompt needs a prompt of messages; data.as_chat=true makes it one")
+    if not isinstance(content, list) or not isinstance(content[0], dict):
+        return content  # which is refused later, with its cause
+    if content[0].get("role") in ("system", "developer"):
+        return content
+    return [{"role": "system", "content": text}, *content]

@@ -1,7 +1,7 @@
 """A job's loaded data, in the form that every kind of policy shares."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class Dataset:
     notes: Mapping[str, str] = field(default_factory=dict)  # for the printed plan
     rows: Mapping[str, Any] = field(default_factory=dict)  # by config key, a digest of each row, to count edits
     eval_is_trained: bool = False  # `data.train` and `data.eval` name the same rows
+    source_sizes: Sequence[int] = ()  # the rows in `train` of each source that has a weight, if it is read by source
 
 
 @dataclass(frozen=True)
@@ -35,4 +36,5 @@ class Attachments:
 
 def demonstration(prompt: Prompt, config: Config, version: int) -> Group:
     """Returns a prompt's supervised target as a group of one, as if this `version` of the weights had made it."""
-    return Group((config.kind.demonstration(prompt),), version=version)
+    trajectory = config.kind.demonstration(prompt)
+    return Group((replace(trajectory, versions=[version] * trajectory.count()),))

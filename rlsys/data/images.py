@@ -69,6 +69,11 @@ def open_picture(picture: Picture) -> Image.Image:
     name = picture.source if isinstance(picture.source, Path) else "the image's bytes"
     if content_key(content) != picture.key:
         raise ValueError(f"{name} has changed since the run started")
+    return decode_image(content, str(name))
+
+
+def decode_image(content: bytes, name: str) -> Image.Image:
+    """Returns the image in a file's `content`, as `open_picture` does. A ValueError calls it `name`."""
     try:
         image = _decode(content)
         # Not ImageOps.exif_transpose: it writes all tags anew, and fails on one of an unusual type.

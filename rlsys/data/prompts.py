@@ -1,23 +1,21 @@
 """Tables of rows to checked, tokenised prompts."""
 
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from rlsys.data.columns import Columns, recognise
-from rlsys.data.dataset import Dataset
 from rlsys.data.digests import digest, prompts_fingerprint, task_digest, tokens_fingerprint
-from rlsys.data.order import PromptOrder
 from rlsys.data.rows import Overlong, RowReader
 from rlsys.data.tables.sources import image_names, open_table, prompt_names
 from rlsys.data.tables.table import Row
 from rlsys.errors import blaming
-from rlsys.model.tokenizer import Tokenizer
 from rlsys.runs.identity import DIGEST_DIGITS
 from rlsys.trajectory import Prompt, Segment
 from rlsys.utils.files import files_fingerprint
+from rlsys.utils.seeding import Stream, stream_seed
 
 # A larger set of training rows is tokenised as it is drawn.
 MOST_HELD = 10_000
@@ -26,16 +24,21 @@ _MOST_SKIPPED = 1000  # consecutive overlong rows, before a draw gives up
 
 
 class Prompts(Sequence[Prompt]):
-    """The prompts of `data.train` or `data.eval`. Each has every column, with None where its row has none."""
+    """The prompts of one source. Each has every column, with None where its row has none."""
 
-    def __init__(self, which: str, reader: RowReader, held_out: "Prompts | None" = None) -> None:
-        """Rows that equal one of `held_out` are left out, unless that names the very same files."""
+    def __init__(self, which: str, reader: RowReader, held_out: Sequence["Prompts"] = ()) -> None:
+        """The reader's job has only this source as its `which`, "train" or "eval".
+
+        Rows that equal one of `held_out` are left out, unless that names the very same files.
+        """
         self._which = which
+        (self.source,) = reader.config.data.sources(which)
+        self.key = f"data.{which}" + (f" ({self.source.name})" if self.source.name else "")  # for messages
         self._reader = reader
         self.roles: dict[str, dict[str, None]] = {}  # by role, the columns that serve as it, in their order
         self._empty_columns: dict[str, None] = {}
-        with blaming(f"data.{which}"):
-            self._table = open_table(reader.config.data, which)
+        with blaming(self.key):
+            self._table = open_table(reader.config.data, which, self._seed_of_rows())
             self._in_memory = which == "eval" or len(self._table) <= MOST_HELD
             self._first_prompts: list[Prompt | None] = []  # None for a row that is dropped
             self._first_digests: list[str] = []
@@ -44,8 +47,9 @@ class Prompts(Sequence[Prompt]):
                 self._first_prompts.append(prompt)
                 self._first_digests.append(_row_digest(columns, prompt))
             self.fitting = [prompt for prompt in self._first_prompts if prompt]  # held-out ones among them
-            self.is_also_evaluated = held_out is not None and held_out._sources() == self._sources()
-            self._held_out = set(map(self._task, held_out.sample)) if held_out and not self.is_also_evaluated else set()
+            others = [prompts for prompts in held_out if prompts._origins() != self._origins()]
+            self.is_also_evaluated = len(others) < len(held_out)
+            self._held_out = {self._task(prompt) for prompts in others for prompt in prompts.sample}
             self.sample: list[Prompt] = [prompt for prompt in self.fitting if not self._is_held_out(prompt)]
             if not self.fitting:
                 raise ValueError(f"all of its first {len(self._first_prompts):,} rows are too long, and were dropped")
@@ -61,7 +65,7 @@ class Prompts(Sequence[Prompt]):
             return self.sample[index]
         start = range(len(self))[index]
         tries = min(len(self), _MOST_SKIPPED + len(self._held_out) + 1)
-        with blaming(f"data.{self._which}"):
+        with blaming(self.key):
             for position in range(start, start + tries):
                 prompt = self._read_prompt(position % len(self))
                 if prompt and not self._is_held_out(prompt):
@@ -77,7 +81,7 @@ class Prompts(Sequence[Prompt]):
             }
             return "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
         rows = sorted(set(rows))
-        with blaming(f"data.{self._which}"):
+        with blaming(self.key):
             fitting = [prompt for prompt in map(self._read_prompt, rows) if prompt]
         drawn = [prompt for prompt in fitting if not self._is_held_out(prompt)]
         self.checked += drawn
@@ -90,7 +94,7 @@ class Prompts(Sequence[Prompt]):
         if self._in_memory:
             return prompts_fingerprint(self.fitting)
         sampled = range(0, len(self), len(self) // _SAMPLE_ROWS)
-        with blaming(f"data.{self._which}"):
+        with blaming(self.key):
             return digest([len(self), *(self._table[index].values for index in sampled)])
 
     def row_digests(self) -> dict[str, Any]:
@@ -100,7 +104,7 @@ class Prompts(Sequence[Prompt]):
         """
         size = len(self._table)
         row_digests = list(self._first_digests)
-        with blaming(f"data.{self._which}"):
+        with blaming(self.key):
             for index in range(len(self._first_prompts), size, math.ceil(size / MOST_HELD)):
                 row_digests.append(_row_digest(recognise(self._table[index], self._reader.config), None))
         end_ids = self._reader.tokenizer.end_ids
@@ -118,8 +122,17 @@ class Prompts(Sequence[Prompt]):
         """Yields the rows that were tokenised at the start: all, or the first of a large set."""
         return (self._table[index] for index in range(len(self._first_prompts)))
 
-    def _sources(self) -> list[Any]:
-        return [shard.files[0].resolve() if shard.files else shard.name for shard in self._table.shards]
+    def cut_note(self) -> str:
+        """Returns a note for the user if the source's function has more rows than were taken, or an empty text."""
+        is_cut = any(shard.is_cut for shard in self._table.shards)
+        return f"only the first {len(self._table):,} rows of its function are taken (`rows`)" if is_cut else ""
+
+    def _seed_of_rows(self) -> int:
+        place = (self._which == "eval", zlib.crc32(str(self.source.name).encode()))
+        return stream_seed(self._reader.config.run.seed, Stream.ROWS, *place) % 2**31
+
+    def _origins(self) -> list[Any]:
+        return [shard.files[0].resolve() if shard.files else shard.content for shard in self._table.shards]
 
     def _task(self, prompt: Prompt) -> str:
         data = self._reader.config.data
@@ -157,48 +170,13 @@ class Prompts(Sequence[Prompt]):
             return None
         except ValueError as error:
             raise ValueError(f"{row.where}: {error}") from None
-        return replace(prompt, columns=self._empty_columns | columns.for_rewards, where=row.where)
-
-
-def load_rows(reader: RowReader) -> Dataset:
-    """Returns the training and held-out prompts of the reader's job."""
-    config = reader.config
-    held_out = Prompts("eval", reader) if config.data.eval else None
-    train = Prompts("train", reader, held_out)
-    notes = {
-        "columns": "; ".join(f"{role}: {' or '.join(names)}" for role, names in train.roles.items()),
-        "chat template": _unused_template_note(reader.tokenizer, train.sample),
-        "tool calls": reader.toolbox.description if reader.toolbox else "",
-        "data.train": train.check(islice(PromptOrder.of(config, len(train)).all_draws(config), MOST_HELD)),
-        "data.eval": held_out.check(()) if held_out else "",
-    }
-    evaluated = held_out.sample if held_out else []
-    if not train.is_also_evaluated and not config.env.is_on:  # an environment's rows may all share one prompt
-        held_out_tokens = {prompt.tokens.tobytes() for prompt in evaluated}
-        if shared := sum(prompt.tokens.tobytes() in held_out_tokens for prompt in train.checked):
-            notes["overlap"] = f"{shared:,} training rows have a held-out row's prompt, and differ in another column"
-    fingerprints = reader.fingerprints(train.first_rows())
-    fingerprints |= {"data.train": train.fingerprint(), "data.eval": prompts_fingerprint(evaluated)}
-    fingerprints["the tokenised data"] = tokens_fingerprint(train.fitting + evaluated, reader.tokenizer.end_ids)
-    return Dataset(
-        config,
-        train,
-        train.checked,
-        evaluated,
-        fingerprints,
-        notes={key: note for key, note in notes.items() if note},
-        rows={"data.train": train.row_digests()} | ({"data.eval": held_out.row_digests()} if held_out else {}),
-        eval_is_trained=train.is_also_evaluated,
-    )
-
-
-def _unused_template_note(tokenizer: Tokenizer, prompts: Sequence[Prompt]) -> str:
-    """Returns a note where a chat model gets bare text, to which it often replies nothing. Otherwise an empty text."""
-    if not tokenizer.chat.source or not all(isinstance(prompt.content, str) for prompt in prompts):
-        return ""
-    if any(mark in prompt.content for prompt in prompts for mark in tokenizer.chat.turn_marks):
-        return ""  # they were put through the template beforehand
-    return "not used, as the prompts are plain text; a chat model usually needs data.as_chat=true"
+        return replace(
+            prompt,
+            columns=self._empty_columns | columns.for_rewards,
+            where=row.where,
+            source=self.source.name,
+            answer_column=self._reader.config.data.answer_column,
+        )
 
 
 def _row_digest(columns: Columns, prompt: Prompt | None) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from rlsys.config.schema import Config
 from rlsys.data.tables.table import Row
+from rlsys.errors import blaming
 from rlsys.model.tokenizer import Tokenizer
-from rlsys.rollout.agents.tools import Toolbox, require_tools_in_prompt, template_arguments
-from rlsys.trajectory import IMAGE_TAG, TEXT, Messages, Picture, Prompt, PromptId, Segment, message_text
+from rlsys.rollout.agents.toolbox import Toolbox
+from rlsys.rollout.agents.tools import CallReader, require_tools_in_prompt, template_arguments
+from rlsys.trajectory import IMAGE_TAG, TEXT, Messages, Picture, Prompt, PromptId, Segment, Steps, message_text
 
 # The arguments that rewards get from us.
 _RESERVED = ("prompts", "completions", "completion_ids", "drawn_images")
@@ -30,7 +33,10 @@ class RowReader:
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self.config = config
         self.tokenizer = tokenizer
-        self.toolbox = Toolbox(config, tokenizer) if config.env.tools else None
+        with closing(Toolbox(config.env.tools)) as toolbox:
+            self._schemas = toolbox.schemas()
+        with blaming("env.tools"):
+            self.call_syntax = CallReader(tokenizer).require_tools(self._schemas) if config.env.tools else ""
 
     def prompt(self, row: dict[str, Any], prompt_id: PromptId, folder: Path, *, held_out: bool) -> Prompt:
         """Returns the row as a prompt, without its columns. The paths in it are relative to `folder`."""
@@ -38,7 +44,10 @@ class RowReader:
         pictures = self.pictures(row, folder)
         tokens = self.tokens(row, pictures)
         # A held-out row needs no completion; those that have one give `eval/loss`.
-        has_target = self.config.algorithm.supervised and (not held_out or row.get("completion") is not None)
+        algorithm = self.config.algorithm
+        has_target = algorithm.supervised
+        if held_out:
+            has_target = (algorithm.supervised or algorithm.distills) and row.get("completion") is not None
         if held_out or not has_target:
             self.check_room_to_generate(tokens)
         target = self.target(row, tokens, pictures, folder) if has_target else None
@@ -72,8 +81,7 @@ class RowReader:
 
     def template_args(self, row: dict[str, Any]) -> dict[str, Any]:
         """Returns what this row passes to the chat template, beside `data.chat_template_args`."""
-        schemas = self.toolbox.schemas if self.toolbox else ()
-        return {} if isinstance(row["prompt"], str) else template_arguments(row, schemas)
+        return {} if isinstance(row["prompt"], str) else template_arguments(row, self._schemas)
 
     def tokens(self, row: dict[str, Any], pictures: tuple[Picture, ...]) -> np.ndarray:
         """Returns the ids of the row's prompt, which `content` has checked."""
@@ -111,10 +119,52 @@ class RowReader:
         return np.array(self.tokenizer.encode(content, arguments), np.int32)
 
     def _segment(self, row: dict[str, Any], tokens: np.ndarray, pictures: tuple[Picture, ...], folder: Path) -> Segment:
-        ids = self.tokenizer.continuation(row["prompt"], self._completion_text(row), self.template_args(row))
-        chosen = np.array(self.tokenizer.closed(row["prompt"], ids), np.int32)
+        """Lays out the assistant's turns, and all between them, as an episode has them. Only those turns are steps."""
+        whole = tokens.tolist()
+        places: list[int] = []  # in `whole`, of the chosen tokens
+        for between, turn in self._turns(row):
+            if places:
+                whole += self.tokenizer.between_turns(whole[-1], between, self.template_args(row))
+            text = self._completion_text(row | {"completion": turn})
+            ids = self.tokenizer.closed(
+                row["prompt"], self.tokenizer.continuation(row["prompt"], text, self.template_args(row))
+            )
+            places += range(len(whole), len(whole) + len(ids))
+            whole += ids
+        laid_out = np.array(whole, tokens.dtype)  # an image's tokens need 64 bits
+        chosen = laid_out[places][:, None]
         self._check_embedded("completion", chosen)
-        return Segment.continuing(tokens, TEXT, chosen, np.zeros(len(chosen), np.float32), pictures=pictures)
+        steps = Steps(np.array(places) - 1, chosen, np.zeros(chosen.shape, np.float32))
+        return Segment(laid_out[:-1], {TEXT: steps}, None, {picture.key: picture for picture in pictures})
+
+    def _turns(self, row: dict[str, Any]) -> list[tuple[Messages, Any]]:
+        """Returns each turn of the row's completion, after the other messages that come before it."""
+        completion = row.get("completion")
+        if not isinstance(completion, list) or len(completion) < 2 or all(map(_is_part, completion)):
+            _completion(row)  # which raises for a row without one
+            return [([], completion)]
+        if isinstance(row["prompt"], str):
+            raise ValueError("a completion of several messages needs a prompt of messages")
+        turns: list[tuple[Messages, Any]] = []
+        between: Messages = []
+        for number, message in enumerate(completion, len(row["prompt"]) + 1):
+            if isinstance(message, dict):
+                message = message | {"content": _joined(message.get("content"))}
+            self._check_message(number, message)
+            if isinstance(message["content"], list) or (message["role"] != "assistant" and not turns):
+                raise ValueError(
+                    f"message {number} must be part of the prompt: it holds an image, or precedes all replies"
+                )
+            if self.tokenizer.is_far_over(message_text(message), self.tokenizer.context_length or _LONGEST_COMPLETION):
+                raise Overlong(
+                    f"message {number} has {len(message_text(message)):,} characters, far over the model's positions"
+                )
+            if message["role"] == "assistant":
+                turns.append((between, message))
+                between = []
+            else:
+                between.append(message)
+        return turns
 
     def _check_room(self, tokens: np.ndarray, what: str, following: int) -> None:
         limit = self.tokenizer.context_length
@@ -184,7 +234,9 @@ def _completion(row: dict[str, Any]) -> str | dict[str, Any]:
     elif isinstance(text := _joined(cell), str):
         return text
     problem = f"not {_excerpt(cell)}" if "completion" in row else "and this row has none"
-    raise ValueError(f"supervised training needs a 'completion', as text or one assistant message, {problem}")
+    raise ValueError(
+        f"supervised training needs a column 'messages', or a 'completion' as text or assistant's turns, {problem}"
+    )
 
 
 def _joined(content: Any) -> Any:

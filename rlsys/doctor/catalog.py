@@ -60,7 +60,7 @@ def machine_checks(needs: Sequence[Requirement], folder: Path | None, gpus: int,
 def kernel_checks(gpus: int, *, runs_workers: bool) -> list[Check]:
     """Returns the checks of the kernels on a node with this many `gpus`."""
     idle = "" if runs_workers else "this node runs no workers"
-    not_compiled = idle or ("" if gpus else "no GPU, and a job compiles nothing on a CPU")
+    not_compiled = idle or ("" if gpus else "it is checked only on a GPU")
     function = "kernels:check_on_tiny_model"
     return [
         make_check("tree attention", function, idle, kernel="attention", compiled=False, gpus=gpus),

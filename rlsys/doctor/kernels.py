@@ -15,17 +15,17 @@ from torch import Tensor
 from rlsys.config.schema import Config, ModelConfig
 from rlsys.doctor.checks import Failure, Skipped
 from rlsys.doctor.job import TOLERANCE, compare, plain_logprobs, plain_model, write_model
-from rlsys.model import compiling
+from rlsys.model.compiling import compiled_score_logits
 from rlsys.model.head import CHUNK_ELEMENTS, Head
-from rlsys.model.loading import compute_type, load_policy
+from rlsys.model.loading import load_policy
 from rlsys.model.policy import Policy
+from rlsys.model.precision import TYPES, has_native_bf16
 from rlsys.model.tree.prefix_tree import PrefixTree
 from rlsys.objectives import score_logits
 from rlsys.rollout.engines.torch.cached_decoder import CachedDecoder
 from rlsys.rollout.engines.torch.decoder import Arrival
 from rlsys.utils.tensors import local_device
 
-_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _PROMPT_LENGTHS = (150, 3, 40)  # with their completions, they span several blocks of each kernel
 _GROUP_SIZE = 4
 _LAST_CHUNK_ROWS = 7
@@ -33,7 +33,7 @@ _LAST_CHUNK_ROWS = 7
 
 def job_precision() -> str:
     """Returns the precision that `model.precision: auto` chooses on this device."""
-    return "bf16" if compute_type(Config(model=ModelConfig(""))) == torch.bfloat16 else "fp32"
+    return "bf16" if has_native_bf16() else "fp32"
 
 
 def check_on_tiny_model(kernel: str, compiled: bool, gpus: int = 0) -> str:
@@ -54,7 +54,7 @@ def check_on_tiny_model(kernel: str, compiled: bool, gpus: int = 0) -> str:
 def check_tree_attention(folder: Path, precision: str = "fp32", *, compiled: bool = False) -> str:
     """Checks the log-probabilities and all gradients of the text model in `folder`; if `compiled`, on FlexAttention."""
     policy = _load(folder, precision)
-    policy.compiles = compiled
+    policy.uses_flex_attention = compiled
     plain = plain_model(folder)
     rng = np.random.default_rng(0)
     classes = plain.config.vocab_size
@@ -81,10 +81,10 @@ def check_head(precision: str = "fp32", *, compiled: bool = False) -> str:
     rows = CHUNK_ELEMENTS[device.type] // classes + _LAST_CHUNK_ROWS
     last = slice(-_LAST_CHUNK_ROWS, None)
     last_scale = rows / _LAST_CHUNK_ROWS  # or an error in the last chunk would not show
-    score = compiling.compiled(score_logits) if compiled else score_logits
+    score = compiled_score_logits if compiled else score_logits
     torch.manual_seed(0)
-    hidden = torch.randn(rows, width).to(device, _TYPES[precision]).requires_grad_()
-    weight = torch.randn(classes, width).to(device, _TYPES[precision]).requires_grad_()
+    hidden = torch.randn(rows, width).to(device, TYPES[precision]).requires_grad_()
+    weight = torch.randn(classes, width).to(device, TYPES[precision]).requires_grad_()
     head = Head(weight, temperature=2.0)
     with torch.no_grad():
         reference = replace(head, weight=weight.roll(1, 0)).logits(hidden)

@@ -201,7 +201,7 @@ def check_compiler(gpus: int) -> str:
         problem = f"{compiler} does not build an extension of Python: {done.stderr}"
     if gpus or shutil.which("nvidia-smi"):
         raise Failure(problem)
-    raise Skipped(f"only a GPU's kernels need one, and {problem}")
+    raise Skipped(f"on a CPU, jobs are only slower without one, and {problem}")
 
 
 def check_collective(backend: str, file: Path, rank: int, ranks: int) -> None:
@@ -209,6 +209,9 @@ def check_collective(backend: str, file: Path, rank: int, ranks: int) -> None:
     import torch
     import torch.distributed as dist
 
+    from rlsys.cluster.network import listen_where_ray_does
+
+    listen_where_ray_does()
     device = torch.device("cuda", 0) if backend == "nccl" else None
     store = dist.FileStore(str(file), ranks)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, device_id=device)

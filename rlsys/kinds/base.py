@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from rlsys.model.tokenizer import Tokenizer
     from rlsys.rollout.candidates import TrajectoryFormat
     from rlsys.rollout.engines.vllm.text_loop import VllmLoop
-    from rlsys.trajectory import Group, Pixels, Prompt, Request, Trajectory
+    from rlsys.trajectory import Group, Measures, Pixels, Prompt, Request, Trajectory
 
 
 class Kind:
@@ -39,7 +39,9 @@ class Kind:
     reads_image_files: ClassVar[bool] = False  # its rows of data may name some
     writes_text: ClassVar[bool] = True
     has_extra_heads: ClassVar[bool] = False  # it is more than a stock language model, and makes more than text
+    has_codec_control: ClassVar[bool] = False  # each held-out prompt has a target, which `pixel_decoder` decodes
     eval_beams: ClassVar[int] = 1  # the default of `eval.beams`
+    eval_samples: ClassVar[int] = 0  # the default of `eval.samples`
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -70,7 +72,7 @@ class Kind:
 
     def load_data(self, started: datetime) -> Dataset:
         """Returns the job's checked prompts, and its config with all that follows from them filled in."""
-        from rlsys.data.prompts import load_rows
+        from rlsys.data.mixture import load_rows
         from rlsys.data.rows import RowReader
 
         return load_rows(RowReader(self.config, self.load_tokenizer(started)))
@@ -170,8 +172,8 @@ class Kind:
         """Returns the pixels of two made-up trajectories, a good one and a bad one, on which rewards are tried."""
         return None
 
-    def measure(self, prompt: Prompt, pixels: Pixels, context: Any) -> dict[str, float]:
-        """Returns the `measures` of a held-out group, which stand beside its rewards."""
+    def measure(self, prompt: Prompt, group: Group, context: Any) -> Measures:
+        """Returns the `measures` of a held-out group with pixels, which stand beside its rewards."""
         return {}
 
     def baseline_pixels(self, prompt: Prompt, context: Any) -> dict[str, np.ndarray]:

@@ -18,12 +18,13 @@ class Option:
 
 @dataclass(frozen=True)
 class Command:
-    """Its function gets each argument and option by name, and also `destination` and `seed`."""
+    """Its function gets each argument and option by name, and also `destination`."""
 
     function: str  # as `module:name`, so that it is imported only when it runs
     purpose: str
     arguments: Mapping[str, type]  # those before NEW_FOLDER
     options: Mapping[str, Option]
+    is_seeded: bool = True  # it has the option `seed` too
 
 
 def number(convert: type, least: float, most: float = math.inf) -> Callable[[str], Any]:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlsys import objectives
-from rlsys.config.algorithm import AlgorithmConfig
+from rlsys.config.algorithm import SURROGATES, AlgorithmConfig
 from rlsys.config.schema import Config, OptimizerConfig
 from rlsys.errors import InputError, RunError
 from rlsys.utils.functions import describe_exception, load_function
@@ -23,6 +23,7 @@ from rlsys.utils.waiting import CallTimeout, call_within
 _AUTO_IMPORTANCE_CAP = 2.0
 # AdamW moves each weight by about its rate, so a value moves by about rate x width: 0.1 an update, whatever the model.
 _AUTO_VALUE_STEP = 0.1
+_CONTEXT = ("named_rewards", "batch_rewards")  # the parameters that an advantage may name beside its first
 
 
 class Algorithm:
@@ -33,12 +34,17 @@ class Algorithm:
         self._seed = config.run.seed
         self._max_steps = config.rollout.max_new_tokens if config.kind.writes_text else None
         self._group_size = config.rollout.group_size
+        self._most_steps = (self._max_steps or 0) * (config.env.max_turns if config.env.is_on else 1)
+        self.reward_weights = {str(reward.name): reward.weight for reward in config.rewards}
         self.has_critic = settings.advantage == "gae"
-        self._group_advantage: Callable[[Tensor], Tensor] | None = torch.ones_like if settings.supervised else None
-        if not (self.has_critic or settings.supervised):
+        self._group_advantage: Callable[..., Tensor] | None = torch.ones_like if settings.supervised else None
+        self._context: list[str] = []
+        if config.rewards and not (self.has_critic or settings.supervised):
             self._group_advantage = _load_part(settings, "advantage", arguments=1)
+            self._context = _context_of(self._group_advantage)
         self._surrogate = _load_part(settings, "surrogate", arguments=3)
         self._is_sampled = not (settings.supervised or config.rollout.searches)
+        self._is_decoupled = config.is_decoupled
         self._objective = objectives.Objective(
             self._surrogate,
             beta=settings.reference.beta,
@@ -50,9 +56,11 @@ class Algorithm:
 
     def objective(self, *, exact_logprobs: bool) -> objectives.Objective:
         """Returns a batch's objective. `exact_logprobs`: whether sampler and learner ran the same code in float32."""
+        if band := self.config.importance_band:
+            return replace(self._objective, importance_band=(band[0], band[1]))
         cap = self.config.importance_cap
         if cap == "auto":
-            cap = _AUTO_IMPORTANCE_CAP if self._is_sampled and not exact_logprobs else None
+            cap = _AUTO_IMPORTANCE_CAP if self._is_sampled and (self._is_decoupled or not exact_logprobs) else None
         return replace(self._objective, importance_cap=cap)
 
     @property
@@ -61,17 +69,37 @@ class Algorithm:
         settings = self.config
         regularized = settings.has_regularizer and bool(settings.regularizer_coef)
         other_terms = self.has_critic or regularized or settings.reference.beta or settings.entropy_coef
-        return not other_terms and settings.surrogate in ("clipped", "rec")
+        return not other_terms and settings.surrogate in SURROGATES
 
-    def advantages(self, rewards: Sequence[float], batch: int, slot: int) -> list[float]:
+    def overlong_penalty(self, steps: int) -> float:
+        """Returns DAPO's penalty for a trajectory's length, which falls from 0 to -1 over the end of its limit."""
+        stretch = math.floor(self.config.overlong_share * self._most_steps + 1e-9)  # in whole tokens
+        return min(0.0, (self._most_steps - steps) / stretch - 1) if stretch else 0.0
+
+    def advantages(
+        self,
+        rewards: Sequence[float],
+        batch: int,
+        slot: int,
+        named_rewards: Mapping[str, Sequence[float | None]] | None = None,
+        batch_rewards: Tensor | None = None,
+    ) -> list[float]:
         """Returns the advantages for the rewards of group `slot` in `batch`. Raises RunError if the function fails.
 
-        With a critic they are 0 here, and are estimated later for each step.
+        With a critic they are 0 here, and are estimated later for each step. The last two arguments are for a user's
+        function that names them. Without those, this group stands for the batch, and its total for each reward.
         """
         if self._group_advantage is None or not rewards:
             return [0.0] * len(rewards)
+        totals = _as_tensor(rewards)
+        context: dict[str, Any] = {}
+        if "named_rewards" in self._context:
+            named = named_rewards or dict.fromkeys(self.reward_weights, rewards)
+            context["named_rewards"] = {name: _as_tensor(scores) for name, scores in named.items()}
+        if "batch_rewards" in self._context:
+            context["batch_rewards"] = (totals if batch_rewards is None else batch_rewards).clone()
         with seeded(stream_seed(self._seed, Stream.ADVANTAGE, batch, slot)):  # an advantage may draw at random
-            result = self._call("advantage", partial(self._group_advantage, torch.tensor(rewards, dtype=torch.float64)))
+            result = self._call("advantage", partial(self._group_advantage, totals, **context))
         if not isinstance(result, Tensor) or result.shape != (len(rewards),) or not result.isfinite().all():
             raise RunError(
                 f"algorithm.advantage: must return a tensor of {len(rewards)} finite numbers, "
@@ -118,10 +146,21 @@ def _load_part(settings: AlgorithmConfig, part: str, arguments: int) -> Callable
     if name == "clipped":
         del options["ratio"]  # it chooses the ratio that the surrogate is given
     try:
-        inspect.signature(function).bind(*range(arguments), **options)
+        context = _context_of(partial(function, **options)) if part == "advantage" else []
+        inspect.signature(function).bind(*range(arguments), **options, **dict.fromkeys(context))
     except (TypeError, ValueError) as error:
         raise InputError(f"algorithm.{part}: cannot call {name} with {arguments} tensors: {error}") from None
     return partial(function, **options)
+
+
+def _context_of(advantage: Any) -> list[str]:
+    """Returns the parameters of `_CONTEXT` that an advantage names, and that its bound options have not filled."""
+    later = list(inspect.signature(advantage.func).parameters)[1:]
+    return [name for name in _CONTEXT if name in later and name not in advantage.keywords]
+
+
+def _as_tensor(rewards: Sequence[float | None]) -> Tensor:
+    return torch.tensor([math.nan if reward is None else reward for reward in rewards], dtype=torch.float64)
 
 
 def learning_rate(config: OptimizerConfig, batch: int, total: int) -> float:

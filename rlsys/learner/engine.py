@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -16,17 +16,16 @@ import torch.distributed as dist
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 
-from rlsys.config.schema import LearnerConfig, OptimizerConfig
+from rlsys.config.cluster import LearnerConfig
+from rlsys.config.schema import OptimizerConfig
+from rlsys.learner.bucket_sizes import BUCKET_ELEMENTS, LIVE_BUCKETS, STEP_BUCKETS
 
 T = TypeVar("T")
 
 # What is kept for each parameter: its float32 master weights, and AdamW's two moments.
 STATES = ("weights", "exp_avg", "exp_avg_sq")
 
-# Small buckets are reused from the cache on a CPU; DeepSpeed's default would allocate 2 GB for each.
-_BUCKET_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}
-# Smaller parameters stay whole at stage 3, and one that is needed again within this many elements stays gathered.
-STAGE_3 = {"stage3_param_persistence_threshold": 100_000, "stage3_max_reuse_distance": 1_000_000_000}
+STAGE_3 = {"stage3_param_persistence_threshold": 100_000}  # smaller parameters stay whole
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,14 @@ def join_ranks(rendezvous: Rendezvous, device: torch.device) -> None:
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
+def gather(value: T) -> list[T]:
+    """Returns the `value` of every rank, in the order of the ranks. They must have joined, and all must call it."""
+    values = [value] * dist.get_world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 class ZeroEngine:
     """Trains a module with AdamW under ZeRO. All methods are collective: every rank calls them, in the same order."""
 
@@ -78,14 +85,13 @@ class ZeroEngine:
         self.rank = dist.get_rank()
         self.ranks = dist.get_world_size()
         self._parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        self.shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
+        self.shapes = {name: getattr(own, "ds_shape", own.shape) for name, own in self._parameters.items()}
         first = next(module.parameters())
         self.dtype = first.dtype
         self._device = first.device
         # One rank has nothing to partition, and in float32 stages 1 and 2 would only copy each gradient three times.
         whole = self.ranks == 1 and self.dtype == torch.float32 and layout.offload == "none" and layout.zero_stage < 3
         self._stage = stage = 0 if whole else layout.zero_stage
-        self._offload = layout.offload
 
         # DeepSpeed clips and skips non-finite gradients itself, except in plain float32 data parallelism.
         guarded = stage == 0 and self.dtype == torch.float32
@@ -98,7 +104,8 @@ class ZeroEngine:
             weight_decay=config.weight_decay,
             fused=True,
         )
-        settings = self._settings(0.0 if guarded else config.max_grad_norm)
+        settings = zero_settings(replace(layout, zero_stage=stage), self.dtype, self._device)
+        settings["gradient_clipping"] = 0.0 if guarded else config.max_grad_norm
         self._engine = deepspeed.initialize(model=module, optimizer=self._adam, config=settings)[0]
         self._engine.enable_backward_allreduce = not whole
         if stage == 3:
@@ -140,10 +147,7 @@ class ZeroEngine:
 
     def gather(self, value: T) -> list[T]:
         """Returns the `value` of every rank, in the order of the ranks."""
-        values = [value] * self.ranks
-        if self.ranks > 1:
-            dist.all_gather_object(values, value)
-        return values
+        return gather(value)
 
     def compute_weights(self, names: Sequence[str], *, wanted: bool) -> dict[str, Tensor]:
         """Returns the named parameters, whole and in the compute type, or none on a rank where they are not `wanted`.
@@ -155,14 +159,27 @@ class ZeroEngine:
             named = zip(names, parameters, strict=True) if wanted else ()
             return {name: parameter.detach().to("cpu", copy=self._stage == 3) for name, parameter in named}
 
-    def read(self, name: str, state: str) -> Tensor:
-        """Returns one of a parameter's STATES, whole and in float32. It may be a view, and on any device."""
-        parameter = self._parameters[name]
+    @property
+    def partitions_states(self) -> bool:
+        """Whether the ranks hold different parts of the STATES."""
+        return self._stage > 0 and self.ranks > 1
+
+    def fragment(self, name: str, state: str) -> tuple[int, Tensor]:
+        """Returns this rank's part of one of a parameter's STATES, as a flat float32 view after its first index.
+
+        It is not collective. The view may be empty, and on any device.
+        """
+        parameter: Any = self._parameters[name]
+        key = None if state == "weights" else state
         if self._stage == 0:
-            return self._stage_0_state(name, state)
-        if state == "weights":
-            return fragments.safe_get_full_fp32_param(parameter)
-        return fragments.safe_get_full_optimizer_state(parameter, state)
+            return 0, self._stage_0_state(name, state).flatten()
+        if self._stage == 3:
+            part = self._engine.optimizer.get_local_fp32_param(parameter, key).detach()
+            start = self.rank * len(part)
+            return start, part[: max(0, parameter.ds_numel - start)]
+        if (mapping := parameter._hp_mapping) is None:
+            return 0, torch.empty(0)
+        return mapping.lp_fragment_address.start, mapping.get_hp_fragment(key).detach()
 
     @torch.no_grad()
     def write(self, name: str, state: str, value: Tensor) -> None:
@@ -180,9 +197,7 @@ class ZeroEngine:
             # DeepSpeed's whole-tensor setters fail where the ranks do not divide the size.
             set_weights = fragments.safe_set_local_fp32_param
             set_moment = fragments.safe_set_local_optimizer_state
-            size = math.ceil(value.numel() / self.ranks)
-            shard = value.flatten()[self.rank * size :][:size].to(self._device)
-            value = nn.functional.pad(shard, (0, size - len(shard)))
+            value = own_part(value).to(self._device)
         if state == "weights":
             set_weights(parameter, value)
         else:
@@ -195,7 +210,7 @@ class ZeroEngine:
             state["step"].fill_(policy if index < len(states) - self._value_tensors else value_head)
 
     def _link_moments(self) -> None:
-        """Lets `read` and `write` reach the moments of every group.
+        """Lets `fragment` and `write` reach the moments of every group.
 
         DeepSpeed links them to the parameters once, after the first group's first step, when the second has none yet.
         """
@@ -207,23 +222,36 @@ class ZeroEngine:
         master = self._masters[name]
         return master.detach() if state == "weights" else self._adam.state[master][state]
 
-    def _settings(self, max_grad_norm: float) -> dict[str, Any]:
-        zero: dict[str, Any] = {"stage": self._stage, "overlap_comm": False}
-        zero["reduce_bucket_size"] = _BUCKET_ELEMENTS[self._device.type]
-        # A layer's experts are one tensor, which every rank reads. As a leaf, it could reduce its gradients too early.
-        zero["leaf_module"] = {"classes": []}
-        for part in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[self._offload]:
-            zero[f"offload_{part}"] = {"device": "cpu", "pin_memory": self._device.type == "cuda"}
-        settings = {
-            "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own would need a compiler
-            "train_micro_batch_size_per_gpu": 1,
-            "managed_gradient_accumulation": False,
-            "gradient_clipping": max_grad_norm,
-            "bf16": {"enabled": self.dtype == torch.bfloat16},
-            "zero_optimization": zero | STAGE_3,
-        }
-        # Stage 0 has no float32 accumulator.
-        return settings | ({"data_types": {"grad_accum_dtype": "fp32"}} if self._stage else {})
+
+def zero_settings(layout: LearnerConfig, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """Returns DeepSpeed's config for a rank that computes in `dtype` on `device`, without clipping."""
+    bucket = BUCKET_ELEMENTS[device.type]
+    zero: dict[str, Any] = {"stage": layout.zero_stage, "overlap_comm": False, "reduce_bucket_size": bucket}
+    zero["stage3_prefetch_bucket_size"] = bucket
+    # By default, up to a billion parameters would be whole on every rank.
+    zero["stage3_max_reuse_distance"] = 0
+    zero["stage3_max_live_parameters"] = LIVE_BUCKETS * bucket
+    zero["sub_group_size"] = STEP_BUCKETS * bucket
+    # A layer's experts are one tensor, which every rank reads. As a leaf, it could reduce its gradients too early.
+    zero["leaf_module"] = {"classes": []}
+    for part in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[layout.offload]:
+        zero[f"offload_{part}"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
+    settings = {
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own would need a compiler
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "zero_optimization": zero | STAGE_3,
+    }
+    # Stage 0 has no float32 accumulator.
+    return settings | ({"data_types": {"grad_accum_dtype": "fp32"}} if layout.zero_stage else {})
+
+
+def own_part(whole: Tensor) -> Tensor:
+    """Returns this rank's part of a tensor at stage 3: flat, and padded to the size of the others."""
+    size = math.ceil(whole.numel() / dist.get_world_size())
+    part = whole.flatten()[dist.get_rank() * size :][:size]
+    return nn.functional.pad(part, (0, size - len(part)))
 
 
 def _restore_counts(counts: dict[Any, int], _: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The module that DeepSpeed wraps. All use of parameters happens inside its `forward`, as ZeRO-3 needs."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from rlsys.config.schema import Config
-from rlsys.model.compiling import compiled
+from rlsys.model.compiling import compiled_score_logits
 from rlsys.model.head import Head
 from rlsys.model.policy import Policy
 from rlsys.model.tree.packing import MicroBatch
 from rlsys.objectives import Objective, Statistics, StepScores, StepTargets, sampled_divergence, score_logits
 from rlsys.reference.payload import Payload, choose_payload
 from rlsys.utils.tensors import to_tensor
+
+Work = Callable[[str, Head, Tensor, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,21 @@ class LossInputs:
 
 
 class LearnerModule(nn.Module):
-    """The policy, with a value head if `critic`, and the loss on their outputs."""
+    """The policy, with a value head if `critic`, and the loss on their outputs.
 
-    def __init__(self, policy: Policy, config: Config, *, critic: bool) -> None:
+    With a `reference`, the learners run that themselves. It is the policy again where that has adapters to turn off.
+    """
+
+    def __init__(self, policy: Policy, reference: Policy | None, config: Config, *, critic: bool) -> None:
         super().__init__()
         self.policy = policy
+        self.reference = reference
         self._needs_entropy = bool(config.algorithm.entropy_coef)
         self._temperature = config.rollout.temperature
         self._divergence = config.algorithm.reference.divergence
         heads = policy.heads()
-        self._payloads = {kind: choose_payload(config.algorithm.reference, head) for kind, head in heads.items()}
-        self._score_logits = compiled(score_logits) if policy.compiles else score_logits
+        self.payloads = {kind: choose_payload(config, len(head.weight)) for kind, head in heads.items()}
+        self._score_logits = compiled_score_logits if policy.compiles else score_logits
         self._reference_heads: dict[str, Head] = {}
         self.value_head = None
         if critic:
@@ -57,17 +64,26 @@ class LearnerModule(nn.Module):
             }
             self._reference_heads[kind] = replace(Head(**fields), **tensors).to(self.policy.device)
 
-    def forward(self, micro: MicroBatch, work: Callable[[str, Head, Tensor, Tensor | None], Tensor]) -> Tensor:
-        """Runs the policy, and returns the sum of `work(kind, head, hidden, values)` over the kinds of step.
+    def forward(self, micro: MicroBatch, work: Work, of_reference: bool = False) -> Tensor:
+        """Runs the policy, or else the reference, on a micro-batch. Returns the sum of `work` over the kinds of step.
 
+        `work` takes the kind, its head, the head's inputs for the kind's steps, and any values of the critic.
         Every head runs, even one with no steps to score.
         """
-        hidden = self.policy(micro.tree, micro.link)
+        policy = self.policy
+        if self.reference:  # only here are a sharded head's weights whole
+            self._reference_heads = self.reference.heads(self._temperature)
+            policy = self.reference if of_reference else policy
+        is_base = of_reference and policy is self.policy
+        with policy.adapters.disabled() if is_base and policy.adapters else nullcontext():
+            hidden = policy(micro.tree, micro.link)
         results = []
-        for kind, head in self.policy.heads(self._temperature).items():
+        for kind, head in policy.heads(self._temperature).items():
             states = hidden[micro.nodes[kind]]
-            values = None if self.value_head is None else self.value_head(states)[:, 0].float()
-            results.append(work(kind, head, self.policy.head_input(kind, states), values))
+            values = None if self.value_head is None or of_reference else self.value_head(states)[:, 0].float()
+            results.append(work(kind, head, policy.head_input(kind, states), values))
+        if self.reference:
+            self._reference_heads = {}
         return torch.stack(results).sum()
 
     def loss(
@@ -98,7 +114,7 @@ class LearnerModule(nn.Module):
         return loss if values is None else loss + objective.critic_loss(values, inputs.targets, statistics)
 
     def _score(self, kind: str, logits: Tensor, choices: Tensor, reference: Tensor | None) -> StepScores:
-        payload = self._payloads[kind]
+        payload = self.payloads[kind]
         score = partial(self._score_logits, logits, choices, entropy=self._needs_entropy)
         if reference is None:
             return score()
@@ -108,4 +124,10 @@ class LearnerModule(nn.Module):
             return StepScores(scores.logprobs, divergence, scores.entropy)
         if payload is Payload.HIDDEN:
             reference = self._reference_heads[kind].logits(reference)
-        return score(reference_logits=reference, divergence=self._divergence)
+        classes = reference.shape[-1]
+        if classes == logits.shape[-1]:
+            return score(reference_logits=reference, divergence=self._divergence)
+        # The policy's head is padded further, and the divergence is over the classes that both have.
+        shared = logits[..., :classes].contiguous(), torch.zeros_like(choices)
+        on_shared = self._score_logits(*shared, reference_logits=reference, divergence=self._divergence)
+        return replace(score(), divergence=on_shared.divergence)

@@ -4,15 +4,15 @@ It needs only sizes and rewards. So the driver does it, and a rank never hears o
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rlsys.learner.advantages import Rewards, batch_advantages
 from rlsys.learner.algorithm import Algorithm
 from rlsys.trajectory import Advantages, Completion
 
-Rewards = Sequence[float | None]  # None leaves a trajectory out
 Completions = Sequence[Sequence[Completion]]  # by group
 
 
@@ -32,7 +32,7 @@ class Share:
     """One rank's part of a batch."""
 
     updates: Sequence[Sequence[Example]]
-    stale: bool = False  # whether older weights generated it
+    stale: bool = False  # whether the old policy is the sampler's, and not the learner's own
 
     @property
     def slots(self) -> list[int]:
@@ -41,21 +41,30 @@ class Share:
 
 
 def share_batch(
-    algorithm: Algorithm, batch: int, completions: Completions, rewards: Sequence[Rewards], ranks: int, *, stale: bool
+    algorithm: Algorithm,
+    batch: int,
+    completions: Completions,
+    rewards: Sequence[Rewards],
+    ranks: int,
+    *,
+    stale: bool,
+    scores: Sequence[Mapping[str, Rewards]] = (),
 ) -> tuple[list[Share], Advantages]:
     """Returns each rank's share of batch number `batch`, and the advantages. A critic's advantages come later.
 
-    Groups stay whole within a mini-batch, so that they still share their prompts.
+    Groups stay whole within a mini-batch, so that they still share their prompts. `scores` holds for each group what
+    each reward gave; without it, the job has only one.
     """
+    scores = scores or [dict.fromkeys(algorithm.reward_weights, of_group) for of_group in rewards]
+    totals, by_group = batch_advantages(algorithm, batch, completions, rewards, scores)
     mini_batches = []  # for each, the examples of each rank
     advantages = Advantages()
     for slots in np.array_split(np.arange(len(completions)), algorithm.config.mini_batches):
-        examples = []
-        for slot in slots.tolist():
-            scored = {member: reward for member, reward in enumerate(rewards[slot]) if reward is not None}
-            group_advantages = algorithm.advantages(list(scored.values()), batch, slot)
-            for (member, reward), advantage in zip(scored.items(), group_advantages, strict=True):
-                examples.append(Example(slot, member, reward, advantage))
+        examples = [
+            Example(slot, member, totals[slot][member], advantage)
+            for slot in slots.tolist()
+            for member, advantage in by_group[slot].items()
+        ]
         weights = algorithm.step_weights([completions[example.slot][example.member].length for example in examples])
         examples = [replace(example, weight=weight) for example, weight in zip(examples, weights, strict=True)]
         advantages |= {(example.slot, example.member): example.advantage for example in examples}

@@ -1,66 +1,67 @@
-"""The tensor files of a checkpoint, and exporting a model from them. They hold whole tensors, so any topology loads."""
+"""The tensor files of a checkpoint. They hold whole tensors, so any topology loads them."""
 
-import json
-import re
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import GenerationConfig
 
-from rlsys.config.schema import Config
-from rlsys.errors import InputError
-from rlsys.model.loading import read_policy
-from rlsys.model.weights import Bucket, load_buckets
-from rlsys.utils.files import Digests, digest, place_folder, staged_folder, sync, write_json
-from rlsys.utils.model_files import WEIGHT_INDEX
-from rlsys.utils.tensors import to_array, to_tensor
+from rlsys.errors import InputError, RunError
+from rlsys.model.weights import Bucket
+from rlsys.runs.checkpoints import leave_receipt, require_intact
+from rlsys.utils.files import Digests, digest, sync
+from rlsys.utils.tensors import to_array
 
 POLICY_PREFIX = "policy."  # starts the names of the policy's parameters, as against the critic's
-_SHARD_NAME = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 
 class PartWriter:
-    """Writes tensor files in the background, one at a time, so that a rank keeps up with the others' collectives."""
+    """Writes one rank's files of a checkpoint in the background, from copies that take up to `budget` bytes."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, budget: float) -> None:
         self._folder = folder
+        self._budget = budget
         self._thread = ThreadPoolExecutor(1)
-        self._pending: Future[None] | None = None
-        self.digests: Digests = {}
+        self._sizes: dict[Future[None], int] = {}  # by write, in their order, the bytes that it holds until its end
+        self._digests: Digests = {}
 
-    def write(self, name: str, index: int, tensors: Mapping[str, Tensor]) -> None:
-        """Waits for the previous file, then starts to write `tensors` as part `index` of the series `name`."""
-        self._wait()
-        on_host = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
-        self._pending = self._thread.submit(self._save, on_host, self._folder / f"{name}-{index:05}.safetensors")
+    def write(self, name: str, index: int, tensors: dict[str, Tensor]) -> None:
+        """Has `tensors`, which nothing may change, written as part `index` of a series. Waits while over the budget."""
+        file = self._folder / f"{name}-{index:05}.safetensors"
+        self._sizes[self._thread.submit(self._save, tensors, file)] = sum(part.nbytes for part in tensors.values())
+        while sum(size for write, size in self._sizes.items() if not write.done()) > self._budget:
+            next((write for write in self._sizes if not write.done()), next(iter(self._sizes))).exception()
 
-    def write_bucket(self, version: int, index: int, bucket: Bucket) -> None:
-        """Starts to write bucket `index` of an older `version` of the policy's weights."""
-        self.write(f"version-{version}", index, {name: to_tensor(array) for name, array in bucket.items()})
+    def close(self, rank: int) -> None:
+        """Has the rank's receipt written after the files, if they all succeed."""
+        writes = list(self._sizes)
 
-    def __enter__(self) -> Self:
-        return self
+        def sign() -> None:
+            if not any(write.exception() for write in writes):
+                leave_receipt(self._folder, rank, self._digests)
 
-    def __exit__(self, *_: object) -> None:
-        with self._thread:
-            self._wait()
+        self._sizes[self._thread.submit(sign)] = 0
+        self._thread.shutdown(wait=False)
+
+    def failure(self, *, wait: bool) -> str | None:
+        """Returns why a file could not be written, if so. It may first `wait` for all of them."""
+        errors = (write.exception() for write in self._sizes if wait or write.done())
+        return next((f"{type(error).__name__}: {error}" for error in errors if error), None)
 
     def _save(self, tensors: dict[str, Tensor], file: Path) -> None:
-        save_file(tensors, file)
-        self.digests[file.name] = digest(file)
+        try:
+            save_file(tensors, file)
+        finally:
+            tensors.clear()  # an error's traceback would keep them
+        self._digests[file.name] = digest(file)
         sync(file)
 
-    def _wait(self) -> None:
-        if pending := self._pending:
-            self._pending = None
-            pending.result()
+
+def not_saved(cause: str) -> RunError:
+    """Returns the error for a `PartWriter.failure`."""
+    return RunError(f"run.dir: a checkpoint could not be written ({cause}). The earlier ones are whole")
 
 
 def part_files(folder: Path, name: str) -> list[Path]:
@@ -77,8 +78,9 @@ def read_part(file: Path) -> dict[str, Tensor]:
 
 
 def policy_buckets(checkpoint: Path) -> Iterator[Bucket]:
-    """Yields a checkpoint's float32 master weights file by file, without the critic's."""
+    """Yields a checkpoint's float32 master weights file by file, without the critic's. It checks each file."""
     for file in part_files(checkpoint, "weights"):
+        require_intact(file)
         tensors = read_part(file)
         yield {
             name.removeprefix(POLICY_PREFIX): to_array(tensors[name])
@@ -95,56 +97,3 @@ def version_files(checkpoint: Path, version: int) -> list[Path]:
 def read_bucket(file: Path) -> Bucket:
     """Returns a file's tensors as arrays by name. Raises InputError if it is damaged."""
     return {name: to_array(tensor) for name, tensor in read_part(file).items()}
-
-
-def export_model(config: Config, checkpoint: Path | None, destination: Path, *, merge: bool = False) -> None:
-    """Writes a checkpoint, or else the starting model, for `from_pretrained`.
-
-    It is float32, because bf16 would round small updates away. In a `destination` that exists, only an earlier export
-    is replaced.
-    """
-    policy = read_policy(config, torch.float32)
-    if checkpoint:
-        load_buckets(policy.trained_parameters(), policy_buckets(checkpoint))
-    if merge and policy.adapters:
-        policy.adapters.merge()
-        policy.adapters = None
-    with staged_folder(destination) as folder:
-        policy.save(folder, config.model.folder())
-        if config.kind.writes_text:
-            _list_end_tokens(folder, policy.model.config, config.kind.load_tokenizer().end_ids)
-        _clear_earlier_export(folder, destination)
-        place_folder(folder, destination, last=WEIGHT_INDEX)
-
-
-def _clear_earlier_export(export: Path, destination: Path) -> None:
-    """Prepares a folder for the files of a new `export`, such that it never holds weights of two models."""
-    for file in export.rglob("*"):
-        earlier = destination / file.relative_to(export)
-        is_weights = file.suffix == ".safetensors" or file.name == WEIGHT_INDEX
-        # These are the same in every export of a run, unless the user has edited one.
-        if not is_weights and earlier.is_file() and earlier.read_bytes() != file.read_bytes():
-            shutil.copyfile(earlier, earlier.with_name(f"{earlier.name}.kept-{digest(earlier)['crc32']:08x}"))
-    index = destination / WEIGHT_INDEX
-    if index.exists():
-        shards = set(json.loads(index.read_bytes())["weight_map"].values())
-        index.unlink()
-        for shard in filter(_SHARD_NAME.fullmatch, shards):
-            (destination / shard).unlink(missing_ok=True)
-    if (export / WEIGHT_INDEX).exists():
-        (destination / "model.safetensors").unlink(missing_ok=True)  # transformers would prefer it to the shards
-
-
-def _list_end_tokens(folder: Path, model_config: Any, end_ids: list[int]) -> None:
-    """Adds the run's end tokens to those of the exported generation config, so that `generate` stops where it did."""
-    file = folder / "generation_config.json"
-    if file.exists():
-        settings = json.loads(file.read_bytes())
-    else:
-        settings = GenerationConfig.from_model_config(model_config).to_diff_dict()
-        settings.pop("_from_model_config", None)  # with it, transformers would prefer the model's config again
-    listed = settings.get("eos_token_id")
-    if not isinstance(listed, list):
-        listed = [] if listed is None else [listed]
-    if unlisted := [token for token in end_ids if token not in listed]:
-        write_json(file, settings | {"eos_token_id": listed + unlisted})

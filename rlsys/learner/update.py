@@ -1,6 +1,6 @@
 """One rank's part in one update."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from rlsys.learner.algorithm import Algorithm
 from rlsys.learner.engine import ZeroEngine
-from rlsys.learner.lockstep import common_order, fill_up
+from rlsys.learner.lockstep import Schedule, common_order, fill_up
 from rlsys.learner.module import LearnerModule, LossInputs
 from rlsys.learner.shares import Example
 from rlsys.model.head import Head
-from rlsys.model.tree.packing import Direction, MicroBatch
+from rlsys.model.tree.packing import Direction, MicroBatch, PackedBatch
 from rlsys.objectives import Objective, Statistics, StepTargets, gae, trajectory_means
+from rlsys.reference.payload import PayloadTables
 from rlsys.trajectory import Group, ReferenceScores
 from rlsys.utils.tensors import to_tensor
 
@@ -42,9 +43,8 @@ class Update:
         self.examples = examples
         self._trajectories = [groups[example.slot].trajectories[example.member] for example in examples]
         self._packed = packed = module.policy.pack(self._trajectories, budget)
-        schedule = packed.schedule()
-        orders = engine.gather([direction for direction, _ in schedule])
-        self._schedule = fill_up(schedule, common_order(orders), packed.filler)
+        self._budget = budget
+        self._schedule = self._in_lockstep(packed)
         self._pass_tokens = sum(micro.tokens for micro in packed.micro_batches)
         self.computed_tokens = 0  # in all its forward passes so far, without fillers
         self._scored_before = False
@@ -62,18 +62,35 @@ class Update:
             if references is not None and len(table)
         }
 
+    @torch.no_grad()
+    def score_reference(self) -> None:
+        """Runs the reference on the examples, in a job whose learners have it."""
+        assert self._module.reference
+        packed = self._module.reference.pack(self._trajectories, self._budget)
+        payloads = PayloadTables(packed, self._module.payloads)
+
+        def record(micro: MicroBatch, kind: str, head: Head, hidden: Tensor, _: None) -> Tensor:
+            payloads.add(micro, kind, head, hidden)
+            return hidden.new_zeros(())
+
+        self._forward_only(self._in_lockstep(packed), record, of_reference=True)
+        self._references = payloads.by_kind
+
     def prepare(self, *, stale: bool, only_update: bool) -> None:
         """Fixes the old log-probabilities and values. Call it before any update on the batch.
 
         The old log-probabilities of a `stale` batch are the sampler's; otherwise they are the learner's own, and
         where this is the `only_update` on the batch, those come free with its training pass.
         """
-        if self._algorithm.has_critic or not (stale or only_update):
+        weighs_trajectories = self._algorithm.config.importance_level == "trajectory" and not stale
+        if self._algorithm.has_critic or weighs_trajectories or not (stale or only_update):
             logprobs, values = self._score()
             if self._algorithm.has_critic:
                 self._estimate_advantages(values)
             self._set_targets(old_logprobs=logprobs)
             self._scored_before = not stale
+            if weighs_trajectories:
+                self._set_targets(trajectory_gaps=self._trajectory_gaps(logprobs))
         if stale:
             sampler_logprobs = {kind: table.sampler_logprobs for kind, table in self._packed.tables.items()}
             self._set_targets(old_logprobs=sampler_logprobs)
@@ -125,13 +142,23 @@ class Update:
                 values[kind][rows] = predicted
             return hidden.new_zeros(())
 
-        for direction, micro in self._schedule:
-            if direction is Direction.FORWARD:
-                self._engine.forward(micro, partial(record, micro))
-            else:
-                micro.link.release()
+        self._forward_only(self._schedule, record)
         self.computed_tokens += self._pass_tokens
         return logprobs, values
+
+    def _in_lockstep(self, packed: PackedBatch) -> Schedule:
+        """Returns the passes of a packed batch, in an order that all ranks share."""
+        schedule = packed.schedule()
+        orders = self._engine.gather([direction for direction, _ in schedule])
+        return fill_up(schedule, common_order(orders), packed.filler)
+
+    def _forward_only(self, schedule: Schedule, record: Callable[..., Tensor], *, of_reference: bool = False) -> None:
+        """Runs the forward passes. `record` takes a micro-batch, and then is the `work` of the module."""
+        for direction, micro in schedule:
+            if direction is Direction.FORWARD:
+                self._engine.forward(micro, partial(record, micro), of_reference)
+            else:
+                micro.link.release()
 
     def _estimate_advantages(self, values: dict[str, Tensor]) -> None:
         tables = self._packed.tables
@@ -170,6 +197,14 @@ class Update:
             gaps[kind] = (current[kind] - targets.old_logprobs).mean(-1)
         means = self._trajectory_means(gaps)
         return {kind: means[table.owners] for kind, table in self._packed.tables.items()}
+
+    def _trajectory_gaps(self, logprobs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns for each step its whole trajectory's log-probability under `logprobs`, minus the sampler's."""
+        tables = self._packed.tables
+        sums = torch.zeros(len(self.examples), device=self._module.policy.device)
+        for kind, table in tables.items():
+            sums.index_add_(0, table.owners, (logprobs[kind] - table.sampler_logprobs).sum(-1))
+        return {kind: sums[table.owners] for kind, table in tables.items()}
 
     def _trajectory_means(self, per_step: dict[str, Tensor]) -> Tensor:
         owners = torch.cat([self._packed.tables[kind].owners for kind in per_step])

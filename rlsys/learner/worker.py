@@ -1,29 +1,38 @@
 """What a learner actor does. It is one DeepSpeed rank: all ranks get the same calls in the same order."""
 
+import socket
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from itertools import product
+from itertools import product, zip_longest
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
+from rlsys.config.algorithm import REFERENCE_KEY
 from rlsys.config.schema import Config
-from rlsys.errors import InputError, RunError
+from rlsys.errors import InputError, RunError, renaming_key
 from rlsys.learner.algorithm import Algorithm, learning_rate, value_learning_rate
-from rlsys.learner.engine import STATES, Rendezvous, ZeroEngine, join_ranks
+from rlsys.learner.bucket_sizes import SNAPSHOT_SHARE
+from rlsys.learner.collecting import collect
+from rlsys.learner.engine import STATES, Rendezvous, ZeroEngine, gather, join_ranks
 from rlsys.learner.module import LearnerModule
+from rlsys.learner.sharding import gathered, load_sharded_policy
 from rlsys.learner.shares import Example, Share, owned_indices
-from rlsys.learner.storage import POLICY_PREFIX, PartWriter, part_files, read_part
+from rlsys.learner.storage import POLICY_PREFIX, PartWriter, not_saved, part_files, read_part
 from rlsys.learner.update import Update
+from rlsys.model.compiled_layers import compile_layers, keep_layers_eager
+from rlsys.model.hollow import unrounded_weights
 from rlsys.model.loading import load_policy
+from rlsys.model.model_config import vocabulary_size
 from rlsys.model.offload import Offloaded
-from rlsys.model.stored import unrounded_weights
+from rlsys.model.policy import Policy
+from rlsys.model.precision import resolve_precision
 from rlsys.model.weights import Bucket, plan_buckets
 from rlsys.objectives import Statistics
 from rlsys.trajectory import Advantages, Group, ReferenceScores
-from rlsys.utils.files import Digests
-from rlsys.utils.tensors import to_array
+from rlsys.utils.memory import available_memory
+from rlsys.utils.tensors import local_device, to_array, to_tensor
 
 
 @dataclass
@@ -42,28 +51,39 @@ class LearnerWorker:
     def __init__(self, config: Config, rendezvous: Rendezvous) -> None:
         self._config = config
         self._algorithm = Algorithm(config)
-        self.policy = load_policy(config)
+        join_ranks(rendezvous, local_device())
+        self.precision = "fp32" if "fp32" in gather(resolve_precision(config)) else "bf16"  # nodes may differ
+        self.policy = _load(config.in_precision(self.precision))
+        compile_layers(self.policy, sharded=config.cluster.learner.zero_stage == 3)
+        # Compiled layers give their gradients in another order, and ZeRO reduces them in the order in which they come.
+        if reasons := [reason for reason in gather(self.policy.eager_layers_because) if reason]:
+            keep_layers_eager(self.policy, f"on another rank, {reasons[0]}")
         if config.model.activation_checkpointing:
             self.policy.checkpoint_activations()
         elif self.policy.adapters:
             self.policy.adapters.recompute_experts()
-        join_ranks(rendezvous, self.policy.device)
-        self.module = LearnerModule(self.policy, config, critic=self._algorithm.has_critic)
+        reference = self._load_reference()
+        heads = list(dict.fromkeys([*self.policy.head_parameters(), *(reference or self.policy).head_parameters()]))
+        with gathered(heads):
+            self.module = LearnerModule(self.policy, reference, config, critic=self._algorithm.has_critic)
         external = self.policy.adapters.borrowed_parameters() if self.policy.adapters else {}
-        external[self.module] = self.policy.head_parameters()
+        if reference and reference.adapters:
+            external |= reference.adapters.borrowed_parameters()
+        external[self.module] = heads
         self.engine = ZeroEngine(
             self.module, self.module.value_head, external, config.optimizer, config.cluster.learner
         )
         self._counters = Counters()
+        self._writer: PartWriter | None = None  # of the last checkpoint
         sizes = {name: shape.numel() for name, shape in self.engine.shapes.items()}
         itemsize = self.engine.dtype.itemsize
         self.buckets = plan_buckets(
             {name: size * itemsize for name, size in sizes.items() if name.startswith(POLICY_PREFIX)}
         )
         self._parts = plan_buckets({name: size * torch.float32.itemsize for name, size in sizes.items()})
-        if self.engine.dtype != torch.float32 and not config.lora.rank:
+        if self.engine.dtype != torch.float32 and (config.lora.start or not config.lora.rank):
             # The master weights must start from the stored ones, not from their rounding to bf16.
-            for name, weight in unrounded_weights(self.policy, config):
+            for name, weight in unrounded_weights(config):
                 self.engine.write(POLICY_PREFIX + name, "weights", weight)
         self._idle_step()
 
@@ -71,9 +91,12 @@ class LearnerWorker:
         self, share: Share, groups: Mapping[int, Group], references: Mapping[int, ReferenceScores] | None
     ) -> tuple[dict[str, float], Advantages]:
         """Trains its share of the next batch. Returns the batch's metrics, and the advantages that a critic gave."""
+        self.finish_saving(wait=False)
         algorithm = self._algorithm
         updates = [self._make_update(examples, groups, references) for examples in share.updates]
         for update in updates:
+            if self.module.reference:
+                update.score_reference()
             update.prepare(stale=share.stale, only_update=len(updates) * algorithm.config.epochs == 1)
 
         objective = algorithm.objective(exact_logprobs=self._has_exact_logprobs(groups.values()))
@@ -112,24 +135,37 @@ class LearnerWorker:
             if tensors := self.engine.compute_weights(names, wanted=index in rank_buckets):
                 yield {name.removeprefix(POLICY_PREFIX): to_array(tensor) for name, tensor in tensors.items()}
 
-    def save(
+    def begin_saving(
         self, folder: Path, older: Iterable[tuple[int, int, Bucket]], *, moments: bool = True
-    ) -> tuple[dict[str, int], Digests]:
-        """Writes this rank's files of a checkpoint. Returns the counters for `restore`, and the files' digests.
+    ) -> dict[str, int]:
+        """Copies this rank's part of a checkpoint to main memory, and returns the counters for `restore`.
 
-        `older` holds earlier weights to store too, as (version, index, bucket). Without `moments`, AdamW's moments are
-        left out.
+        The files are then written in the background, and last the rank's receipt. Where memory is short, it waits for
+        some of them. `older` holds earlier weights to store too, as (version, index, bucket). Without `moments`,
+        AdamW's moments are left out.
         """
-        states = STATES if moments else ["weights"]
-        rank_files = owned_indices(len(states) * len(self._parts), self.engine.rank, self.engine.ranks)
-        with PartWriter(folder) as writer:
-            for number, (state, (index, names)) in enumerate(product(states, enumerate(self._parts))):
-                tensors = {name: self.engine.read(name, state) for name in names}
-                if number in rank_files:
-                    writer.write(state, index, tensors)
-            for bucket in older:
-                writer.write_bucket(*bucket)
-        return asdict(self._counters), writer.digests
+        self.finish_saving()
+        engine = self.engine
+        neighbours = engine.gather(socket.gethostname()).count(socket.gethostname())
+        writer = self._writer = PartWriter(folder, SNAPSHOT_SHARE * available_memory() / neighbours)
+        files = list(product(STATES if moments else ["weights"], range(len(self._parts))))
+        by_rank = (
+            [files[number] for number in owned_indices(len(files), rank, engine.ranks)] for rank in range(engine.ranks)
+        )
+        for turn in zip_longest(*by_rank):  # a file for each rank, or None
+            parts = [(file[0], self._parts[file[1]]) if file else ("weights", []) for file in turn]
+            if tensors := collect(engine, parts):
+                state, index = turn[engine.rank]
+                writer.write(state, index, tensors)
+        for version, index, bucket in older:
+            writer.write(f"version-{version}", index, {name: to_tensor(part).clone() for name, part in bucket.items()})
+        writer.close(engine.rank)
+        return asdict(self._counters)
+
+    def finish_saving(self, *, wait: bool = True) -> None:
+        """Raises RunError on all ranks if one could not write a file. First it may `wait` until all are written."""
+        if self._writer and (causes := list(filter(None, self.engine.gather(self._writer.failure(wait=wait))))):
+            raise not_saved(causes[0])
 
     def restore(self, folder: Path, counters: Mapping[str, int]) -> None:
         """Loads weights, moments and counters from a checkpoint. Raises InputError if it does not fit the model.
@@ -156,11 +192,25 @@ class LearnerWorker:
 
     def sleep(self) -> None:
         """Offloads all tensors to main memory, which frees the GPU for a colocated role."""
-        self._offloaded = Offloaded(self)
+        self._offloaded = Offloaded((self.module, self.engine))
 
     def wake(self) -> None:
         """Moves the tensors back to the GPU after `sleep`."""
         self._offloaded.reload()
+
+    def _load_reference(self) -> Policy | None:
+        """Returns the reference if the learners run it. That is the policy itself where it is that without adapters."""
+        config = self._config
+        if not config.reference_on_learners:
+            return None
+        if config.reference_is_base:
+            return self.policy
+        with renaming_key("model.path", REFERENCE_KEY if config.algorithm.reference.model else "model.path"):
+            reference = _load(config.for_reference().in_precision(self.precision))
+        reference.serve_as_reference(vocabulary_size(config.model.folder()))
+        with torch.no_grad():
+            compile_layers(reference, sharded=config.cluster.learner.zero_stage == 3)
+        return reference
 
     def _make_update(
         self, examples: Sequence[Example], groups: Mapping[int, Group], references: Mapping[int, ReferenceScores] | None
@@ -207,6 +257,11 @@ class LearnerWorker:
             raise InputError("model.path: the model's activations are not finite; its weights may be damaged")
         counters = self._counters
         self.engine.set_update_counts(counters.updates, counters.updates - counters.updates_before_critic)
+
+
+def _load(config: Config) -> Policy:
+    """Returns a policy for a rank, which at stage 3 holds only its part."""
+    return load_sharded_policy(config) if config.cluster.learner.zero_stage == 3 else load_policy(config)
 
 
 def _metrics(summaries: list[dict[str, float]], norms: list[float | None], mini_batches: int) -> dict[str, float]:

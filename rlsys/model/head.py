@@ -57,6 +57,10 @@ class Head:
         """Returns the sum of `chunk_loss` over chunks of `hidden`, with gradients for `hidden` and the head alone."""
         return _ChunkedLoss.apply(hidden, self.weight, self.bias, self, chunk_loss)
 
+    def first(self, classes: int) -> "Head":
+        """Returns this head, which has one factor, with only its first `classes`."""
+        return replace(self, weight=self.weight[:classes], bias=None if self.bias is None else self.bias[:classes])
+
     def to(self, device: torch.device) -> "Head":
         """Returns this head with its tensors on `device`."""
         return replace(self, weight=self.weight.to(device), bias=None if self.bias is None else self.bias.to(device))

@@ -9,56 +9,69 @@ import transformers
 
 from rlsys.config.schema import Config
 from rlsys.errors import InputError
+from rlsys.model.compiling import why_no_cpu_compiler, why_too_narrow
 from rlsys.model.lora import Adapters
 from rlsys.model.model_config import whole_config
 from rlsys.model.onednn import route_linears
 from rlsys.model.policy import Policy
+from rlsys.model.precision import compute_type
 from rlsys.model.probes import probe
 from rlsys.utils.tensors import local_device
 
 
 def load_policy(config: Config) -> Policy:
     """Returns the policy on this process's device. Raises InputError for a model that rlsys would score wrongly."""
+    return ready_policy(read_policy(config, compute_type(config)), config)
+
+
+def ready_policy(policy: Policy, config: Config) -> Policy:
+    """Moves a policy to this process's device, checks it, chooses its kernels, and returns it."""
     device = local_device()
-    policy = read_policy(config, compute_type(config))
     policy.move(device)
     if device.type == "cpu":  # it would advise kernels that only GPUs have
         logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
     route_linears(policy)  # on a CPU, oneDNN can be faster
     probe(policy, config.kind)
-    # This is set after `probe`, whose checks would otherwise compile float32 kernels that nothing else uses.
-    policy.compiles = config.model.compile and device.type == "cuda"
+    # These are set after `probe`, whose checks would otherwise compile float32 kernels that nothing else uses.
+    policy.uncompiled_because = _why_uncompiled(policy, config)
+    policy.uses_flex_attention = policy.compiles and device.type == "cuda"
     return policy
 
 
-def compute_type(config: Config) -> torch.dtype:
-    """Returns the type that `model.precision` selects. `auto` is bf16 only on a GPU that has it natively."""
-    native = local_device().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    precision = config.model.precision
-    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float32
+def _why_uncompiled(policy: Policy, config: Config) -> str | None:
+    if not config.model.compile:
+        return "model.compile is false"
+    if torch._dynamo.config.disable:
+        return "TORCH_COMPILE_DISABLE is set"
+    return None if policy.device.type == "cuda" else why_too_narrow(policy.width) or why_no_cpu_compiler()
 
 
 def read_policy(config: Config, dtype: torch.dtype) -> Policy:
     """Returns the policy on the CPU, with any adapters and unchecked. `config` must be as `make_plan` fills it in."""
-    folder = config.model.folder()
-    return _make_policy(load_model(folder, dtype, vision=config.kind.sees_images), config, folder)
+    return make_policy(load_model(config.model.folder(), dtype, vision=config.kind.sees_images), config)
 
 
 def empty_policy(config: Config) -> Policy:
     """Returns the policy on the meta device: the names and shapes of its parameters, without their values."""
     with torch.device("meta"):
-        return _make_policy(empty_model(config), config, config.model.folder())
+        return make_policy(empty_model(config), config)
 
 
 def empty_model(config: Config) -> Any:
     """Returns the transformers model on the meta device, without adapters. A kind that sees images gets its tower."""
-    auto_class = _auto_class(vision=config.kind.sees_images)
     with torch.device("meta"):
-        return auto_class.from_config(whole_config(config.model.folder()), trust_remote_code=False)
+        return model_from_config(config, torch.float32)
 
 
-def _make_policy(model: Any, config: Config, folder: Path) -> Policy:
-    policy = config.kind.make_policy(model, folder)
+def model_from_config(config: Config, dtype: torch.dtype) -> Any:
+    """Returns a new transformers model of the policy's architecture. It reads no weights."""
+    auto_class = _auto_class(vision=config.kind.sees_images)
+    return auto_class.from_config(whole_config(config.model.folder()), dtype=dtype, trust_remote_code=False)
+
+
+def make_policy(model: Any, config: Config) -> Policy:
+    """Returns the job's policy around a transformers `model`, with any adapters."""
+    policy = config.kind.make_policy(model, config.model.folder())
     if config.lora.rank:
         policy.adapters = Adapters(model, policy.text_model, config)
     return policy

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
+from rlsys.config.adapters import ADAPTER_WEIGHTS
 from rlsys.config.schema import Config
 from rlsys.errors import InputError
 from rlsys.utils.imports import import_extra
@@ -32,7 +35,6 @@ class Adapters:
             raise InputError(f"lora.targets: the model has no linear layer {unknown[0]!r}; it has {', '.join(known)}")
         prefix = next(name for name, module in model.named_modules() if module is language)
         experts = expert_weights(language) if lora.experts else []
-        self.has_experts = bool(experts)
         self._model = model
         settings = peft.LoraConfig(
             r=lora.rank,
@@ -45,9 +47,29 @@ class Adapters:
         with seeded(config.run.seed):  # every actor must start from the same weights
             self._wrapper = peft.get_peft_model(model, settings, autocast_adapter_dtype=False).eval()
         self._expert_layers: list[Any] = [layer for layer in model.modules() if type(layer).__name__ == "ParamWrapper"]
+        self._adapted: dict[torch.Tensor, Any] = {  # by a parameter of the model, peft's layer for it
+            getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")): layer
+            for layer in model.modules()
+            if hasattr(layer, "get_delta_weight")
+        }
+        # peft takes the name of a shared expert's layer to mean the routed experts too.
+        self.has_experts = bool(self._expert_layers)
         self._base_experts: dict[nn.Module, torch.Tensor] = {}
+        if lora.start and model.device.type != "meta":
+            self._load(Path(lora.start, ADAPTER_WEIGHTS))
         settings.base_model_name_or_path = config.model.path
         settings.revision = config.model.revisions.get(config.model.path)
+
+    def _load(self, file: Path) -> None:
+        """Takes an adapter's weights. A layer that it lacks stays as it is, without any effect."""
+        try:
+            report = import_extra("peft", "lora").set_peft_model_state_dict(self._wrapper, load_file(file))
+        except RuntimeError as error:
+            raise InputError(
+                f"lora.start: {file} does not fit the model: {' '.join(str(error).split())[:300]}"
+            ) from None
+        if report.unexpected_keys:
+            raise InputError(f"lora.start: {file} holds {report.unexpected_keys[0]}, for which the model has no layer")
 
     def borrowed_parameters(self) -> dict[nn.Module, list[torch.Tensor]]:
         """Returns the layers that adapt experts, each with the parameters that it reads without calling their owner."""
@@ -73,26 +95,34 @@ class Adapters:
             weight.copy_(self._base_experts[layer]).add_(layer.get_delta_weight("default"))
 
     @torch.no_grad()
+    def merged(self, parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """Returns `value`, which is that of one of the model's own parameters, with any adapter of that added."""
+        layer = self._adapted.get(parameter)
+        return value if layer is None else (value + layer.get_delta_weight("default")).to(value.dtype)
+
     def merged_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields each of the model's own parameters with its adapter added, by its name without adapters."""
-        adapted = {}
-        for layer in self._model.modules():
-            if hasattr(layer, "get_delta_weight"):
-                adapted[getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))] = layer
         for name, weight in self._model.named_parameters():
             if ".lora_" not in name:
-                merged = weight + adapted[weight].get_delta_weight("default") if weight in adapted else weight
-                yield name.replace(".base_layer", ""), merged.detach().to(weight.dtype)
+                yield name.replace(".base_layer", ""), self.merged(weight, weight.detach())
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        """Within the block, the model is the base model."""
+        # peft's own switch would also freeze the adapters, and ZeRO has planned by which parameters are trained.
+        for layer in self._adapted.values():
+            layer._disable_adapters = True
+        try:
+            yield
+        finally:
+            for layer in self._adapted.values():
+                layer._disable_adapters = False
 
     def save(self, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
         """Writes the adapters to a folder for peft or vLLM, or in their place `weights`, named as in the model."""
         named = weights and {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
         self._wrapper.save_pretrained(str(folder), state_dict=named, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # an empty model card
-
-    def merge(self) -> None:
-        """Adds the adapters into the base weights, and removes them from the model."""
-        self._wrapper.merge_and_unload()
 
 
 def expert_weights(language: nn.Module) -> list[str]:

@@ -34,3 +34,8 @@ def context_length(config: Any) -> int | None:
         # Past this length its frequencies switch for a whole pass, so a score would depend on its neighbours.
         return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
     return getattr(config, "max_position_embeddings", None)
+
+
+def vocabulary_size(folder: Path) -> int:
+    """Returns the number of classes of a model's head, with any padding."""
+    return whole_config(folder).get_text_config().vocab_size

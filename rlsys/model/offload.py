@@ -20,26 +20,34 @@ _NOT_SEARCHED = (type, ModuleType, FunctionType, FrameType, Logger)
 
 
 class Offloaded:
-    """Frees the GPU memory of every tensor that `holder` refers to, at any depth. Use none of them until `reload`."""
+    """Frees the GPU memory of every tensor that `holder` refers to, at any depth. Use none of them until `reload`.
 
-    def __init__(self, holder: object) -> None:
+    A tensor is not copied again if it is `unchanged_since` an earlier offload that has kept its copies.
+    """
+
+    def __init__(self, holder: object, unchanged_since: "Offloaded | None" = None) -> None:
         device = local_device()
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # DeepSpeed also works on streams other than the current one
-        self._copies = []
+        kept = unchanged_since._copies if unchanged_since else {}
+        self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         for storage in [tensor.untyped_storage() for tensor in _tensors(holder)]:
             # Tensors may share a storage, which is empty the second time.
             if storage.device == device and storage.resizable() and storage.nbytes():
-                copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=device.type == "cuda")
-                self._copies.append((storage, copy.untyped_storage().copy_(storage)))
+                self._copies[storage] = kept[storage] if storage in kept else _copy_to_host(storage)
                 storage.resize_(0)
         release_memory()
 
-    def reload(self) -> None:
-        """Puts every tensor back on the GPU, and frees its copy in main memory."""
-        while self._copies:
-            storage, copy = self._copies.pop()
+    def reload(self, *, keep_copies: bool = False) -> None:
+        """Puts every tensor back on the GPU, and frees its copy in main memory unless it is to `keep_copies`."""
+        for storage in list(self._copies):
+            copy = self._copies[storage] if keep_copies else self._copies.pop(storage)
             storage.resize_(copy.nbytes()).copy_(copy)
+
+
+def _copy_to_host(storage: torch.UntypedStorage) -> Any:
+    copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=storage.device.type == "cuda")
+    return copy.untyped_storage().copy_(storage)
 
 
 def _tensors(holder: object) -> Iterator[Tensor]:

@@ -1,37 +1,38 @@
-"""Matrix products on a CPU through oneDNN. In float32 torch calls MKL, which on an AMD CPU can be half as fast."""
+"""Matrix products on a CPU through oneDNN. In float32 torch calls MKL, which on some CPUs is half as fast."""
 
 import math
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 _TYPICAL_ROWS = 32
+_IS_BUILT = torch.backends.mkldnn.is_available()
+_CPU = torch.cpu.get_capabilities()
 # With fewer multiplications, oneDNN's cost for each call and each new shape outweighs its gain.
 # On Intel's CPUs there is none unless the weights are packed: MKL trains about a quarter faster.
-MIN_MULTIPLICATIONS = 1 << 25 if "AMD" in str(torch.cpu.get_capabilities().get("cpu_name")) else math.inf
+MIN_MULTIPLICATIONS = 1 << 25 if "AMD" in str(_CPU.get("cpu_name")) else math.inf
+# On AMD's, MKL leaves AVX-512 unused. Without that, it is slower only for as many outputs as a vocabulary has.
+MIN_OUTPUTS = 1 if _CPU.get("avx512_f") else 16_384
 
 
 def route_linears(module: nn.Module) -> None:
-    """Makes the linear layers of `module` that oneDNN supports call `linear` from now on."""
-    for layer in _layers(module):
-        layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+    """Makes the linear layers of `module` that oneDNN can speed up call `linear` from now on."""
+    for layer in module.modules():
+        if type(layer) is nn.Linear and _gains(layer.weight):
+            layer.forward = MethodType(_forward, layer)  # type: ignore[method-assign]
 
 
-def pack_linears(module: nn.Module) -> None:
-    """Packs the weights of the linear layers for decoding, where oneDNN would repack them for each token.
-
-    Call it again whenever the weights change. It holds a second copy of them.
-    """
-    for layer in _layers(module):
-        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_ROWS)
-        layer.forward = partial(_product, weight=packed, bias=layer.bias)  # type: ignore[method-assign]
+def pack(weight: Tensor) -> Tensor:
+    """Returns a copy of `weight` in the order in which `product` reads it for a few rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns what torch's `linear` does, on any device and in any type, through oneDNN where that is faster."""
-    if weight.dtype == torch.float32 and rows.numel() * len(weight) >= MIN_MULTIPLICATIONS and _supports(weight):
+    # A compiled graph serves every number of rows.
+    if _gains(weight) and (torch.compiler.is_compiling() or rows.numel() * len(weight) >= MIN_MULTIPLICATIONS):
         return _Linear.apply(rows, weight, bias)
     return nn.functional.linear(rows, weight, bias)
 
@@ -40,7 +41,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        return _product(rows, weight, bias)
+        return _opaque_product(rows, weight, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -48,18 +49,20 @@ class _Linear(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         flat = grad.reshape(-1, grad.shape[-1])
         return (
-            _product(grad, weight.T) if ctx.needs_input_grad[0] else None,
-            _product(flat.T, rows.reshape(len(flat), -1).T) if ctx.needs_input_grad[1] else None,
+            _opaque_product(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            _opaque_product(flat.T, rows.reshape(-1, weight.shape[1]).T) if ctx.needs_input_grad[1] else None,
             flat.sum(0) if ctx.needs_input_grad[2] else None,
         )
 
 
-def _layers(module: nn.Module) -> list[nn.Linear]:
-    return [layer for layer in module.modules() if type(layer) is nn.Linear and _supports(layer.weight)]
+def _gains(weight: Tensor) -> bool:
+    can_gain = math.isfinite(MIN_MULTIPLICATIONS) and len(weight) >= MIN_OUTPUTS
+    return can_gain and weight.dtype == torch.float32 and supports(weight)
 
 
-def _supports(weight: Tensor) -> bool:
-    if not weight.is_cpu or not torch.backends.mkldnn.is_available():
+def supports(weight: Tensor) -> bool:
+    """Returns whether oneDNN can multiply by `weight` on this machine."""
+    if not weight.is_cpu or not _IS_BUILT:
         return False
     return weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
@@ -68,5 +71,16 @@ def _forward(layer: nn.Linear, rows: Tensor) -> Tensor:
     return linear(rows, layer.weight, layer.bias)
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns what torch's `linear` does, without gradient. `weight` may be packed."""
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def empty_product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns a tensor of the shape of a linear layer's result, for the compiler to trace with."""
+    return rows.new_empty(*rows.shape[:-1], len(weight))
+
+
+# Inductor cannot lower oneDNN's own operator for a varying number of rows, and calls this one as it is.
+_opaque_product = torch.library.custom_op("rlsys::onednn_product", product, mutates_args=())
+_opaque_product.register_fake(empty_product)

@@ -46,8 +46,12 @@ class Policy(nn.Module):
         self.separate_because: str | None = "it has not been checked"
         self.contents: Mapping[int, Any] = {}
         self.adapters: Adapters | None = None
-        self.compiles = False
+        # Why no kernel is compiled, and why the layers are not; None where they are.
+        self.uncompiled_because: str | None = "it has not been checked"
+        self.eager_layers_because: str | None = "they have not been checked"
+        self.uses_flex_attention = False
         self.two_way_images = CAUSAL
+        self._classes: int | None = None  # of a head that is cut short
 
     @property
     def device(self) -> torch.device:
@@ -56,6 +60,15 @@ class Policy(nn.Module):
     @property
     def shares_prefixes(self) -> bool:
         return self.separate_because is None
+
+    @property
+    def compiles(self) -> bool:
+        return self.uncompiled_because is None
+
+    @property
+    def width(self) -> int:
+        """The size of a hidden state."""
+        return self.model.get_output_embeddings().in_features
 
     @cached_property
     def is_recurrent(self) -> bool:
@@ -104,7 +117,17 @@ class Policy(nn.Module):
         projection = self.model.get_output_embeddings()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         softcap = getattr(config, "final_logit_softcapping", None)
-        return Head(projection.weight, projection.bias, 1, scale, softcap, temperature)
+        head = Head(projection.weight, projection.bias, 1, scale, softcap, temperature)
+        return head if self._classes is None else head.first(self._classes)
+
+    def serve_as_reference(self, classes: int) -> None:
+        """Freezes it, and fits it to a policy with that many `classes`. Where the two differ, the rest is padding."""
+        self.requires_grad_(False)
+        own = self.model.config.get_text_config().vocab_size
+        if own > classes:
+            self._classes = classes
+        elif own < classes:  # the policy may sample its padding
+            self.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ids[0].clamp(max=own - 1))
 
     def step_logits(self, kind: str, hidden: Tensor) -> Tensor:
         """Returns the logits [rows, factors, classes] of a step of `kind` at temperature 1, from last hidden states."""
@@ -141,7 +164,8 @@ class Policy(nn.Module):
 
     def tree_attention(self, tree: PrefixTree, nodes: np.ndarray | None = None) -> Attention:
         """Returns attention over the whole tree's keys. With `nodes` (rising), only those have queries."""
-        return (FusedTreeAttention if self.compiles else TreeAttention)(tree, self.device, nodes, self.two_way_images)
+        attention = FusedTreeAttention if self.uses_flex_attention else TreeAttention
+        return attention(tree, self.device, nodes, self.two_way_images)
 
     def _shared_pass(self, tree: PrefixTree, link: Link) -> Tensor:
         nodes = np.arange(link.start, len(tree))
@@ -182,15 +206,21 @@ class Policy(nn.Module):
         """Returns the transformer layers whose activations can be checkpointed."""
         return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
 
-    def save(self, folder: Path, source: Path) -> None:
-        """Writes a folder for `from_pretrained`, with all else that the model needs from its `source` folder."""
-        # transformers loads generation settings that it refuses to save, so the source's file is copied as it is.
+    def save_new(self, folder: Path, source: Path) -> None:
+        """Writes a model that has just been made, as a folder for `from_pretrained`. Some files come from `source`."""
+        # transformers loads generation settings that it refuses to save, so only the source's own file is kept.
         self.model.generation_config = GenerationConfig()
+        self.model.save_pretrained(folder)
+        (folder / _GENERATION).unlink(missing_ok=True)
+        self.save_without_weights(folder, source)
+
+    def save_without_weights(self, folder: Path, source: Path) -> None:
+        """Writes all of a folder for `from_pretrained` but the model's own weights, some from its `source` folder."""
         if self.adapters:
             self.adapters.save(folder)
         else:
-            self.model.save_pretrained(folder)
-        (folder / _GENERATION).unlink(missing_ok=True)
+            self.model.config.architectures = [type(self.model).__name__]
+            self.model.config.save_pretrained(folder)
         if (source / _GENERATION).is_file():
             shutil.copyfile(source / _GENERATION, folder / _GENERATION)
         self._save_companions(folder, source)

@@ -1,8 +1,9 @@
 """Maps between a model's stored tensors and its parameters, which transformers renames, fuses and splits on load."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +18,7 @@ from transformers.core_model_loading import (
 
 from rlsys.config.schema import Config
 from rlsys.errors import InputError
-from rlsys.model.loading import empty_model, read_policy
-from rlsys.model.policy import Policy
+from rlsys.model.loading import empty_model
 from rlsys.utils.model_files import StoredTensor, read_tensors, stored_tensors
 
 
@@ -74,34 +74,37 @@ class StoredLayout:
             if ready:
                 yield revert_weight_conversion(self._model, ready)
 
-    def unrounded(self, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
-        """Yields in float32, one by one, those of the parameters with these `names` that are not stored in bf16."""
+    def holds(self, name: str) -> bool:
+        """Returns whether the files hold the model's tensor of that `name`."""
+        return self._split_from.get(name, name) in self._sources
+
+    def is_in_bf16(self, name: str) -> bool:
+        """Returns whether all that the files hold of the model's tensor of that `name` is bf16."""
+        return all(stored.dtype == "BF16" for stored in self._sources.get(self._split_from.get(name, name), ()))
+
+    def read(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the model's tensors with these `names` one by one, in the stored type. Most are only mapped."""
+        needed = {self._split_from.get(name, name) for name in names}
         for name, sources in self._sources.items():
-            if name not in names or all(stored.dtype == "BF16" for stored in sources):
-                continue
-            tensors = {stored_name: tensor.float() for stored_name, tensor in read_tensors(sources)}
-            first, pattern = next(iter(sources.items()))
-            if pattern is None:
-                yield name, tensors[first.name]
-                continue
-            converter = deepcopy(self._converters[pattern])
-            for stored, pattern in sources.items():
-                converter.add_tensor(name, stored.name, pattern, tensors[stored.name])
-            for part, value in converter.convert(name, model=self._model, config=self._model.config).items():
-                yield part, (value[0] if isinstance(value, list) else value).contiguous()
+            if name in needed:
+                yield from ((part, value) for part, value in self._convert(name, sources) if part in names)
+
+    def _convert(self, name: str, sources: Mapping[StoredTensor, str | None]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the model's tensors that the `sources` of `name` make."""
+        tensors = dict(read_tensors(sources))
+        first, pattern = next(iter(sources.items()))
+        if pattern is None:
+            yield name, tensors[first.name]
+            return
+        dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors.values()))
+        converter = deepcopy(self._converters[pattern])
+        for stored, pattern in sources.items():
+            converter.add_tensor(name, stored.name, pattern, tensors[stored.name].to(dtype))
+        for part, value in converter.convert(name, model=self._model, config=self._model.config).items():
+            yield part, (value[0] if isinstance(value, list) else value).contiguous()
 
 
 def first_names(model: nn.Module) -> dict[str, str]:
     """Maps each name of a parameter to the one that `named_parameters` gives it. They differ for a tied weight."""
     first = {parameter: name for name, parameter in model.named_parameters()}
     return {name: first[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
-
-
-def unrounded_weights(policy: Policy, config: Config) -> Iterator[tuple[str, Tensor]]:
-    """Yields the float32 starting value of each of the policy's parameters that bf16 may have rounded, by name."""
-    if config.kind.has_extra_heads:  # whose weights are not in the model's files
-        yield from read_policy(config, torch.float32).named_parameters()
-        return
-    names = first_names(policy.model)
-    for name, weight in StoredLayout(config).unrounded(names):
-        yield f"model.{names[name]}", weight

@@ -14,7 +14,7 @@ from rlsys.errors import InputError
 from rlsys.model.chat import encoding, thinking
 from rlsys.model.chat.template import Arguments, ChatTemplate
 from rlsys.model.model_config import context_length, read_config
-from rlsys.trajectory import Messages
+from rlsys.trajectory import Messages, Picture
 
 _MAX_TOKEN_CHARACTERS = 256
 _PIECE = 1 << 15  # characters of a long text that are tokenised at once, to count its tokens
@@ -67,8 +67,9 @@ class Tokenizer:
         for index in sorted(ours | theirs):
             if ours.get(index) != theirs.get(index):
                 raise ValueError(f"its token {index} is {theirs.get(index)!r}, and the policy's is {ours.get(index)!r}")
-        if other.classes != self.classes:
-            raise ValueError(f"its head has {other.classes:,} classes, and the policy's has {self.classes:,}")
+        # Beyond the tokens, either head may be padded.
+        if unknown := [index for index in sorted(ours) if other.classes <= index < self.classes]:
+            raise ValueError(f"its head has {other.classes:,} classes, and so lacks the token {ours[unknown[0]]!r}")
         longest = min(longest, self.context_length or longest)
         if other.context_length and other.context_length < longest:
             raise ValueError(
@@ -126,6 +127,21 @@ class Tokenizer:
             text = self.chat.between_turns(last_token, observation, template_args, self.end_tokens)
         ids = encoding.encode_after(self._inner, last_token, text)
         return [token for token in ids if token < self.classes and token not in self.banned_ids]
+
+    def turn_inputs(
+        self, last: int | None, messages: Messages, pictures: Sequence[Picture], template_args: Arguments | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the ids of `messages` after a turn that ended with the token `last`, or without one as a prompt.
+
+        They come twice: as the model reads them, and with a bare mark for each image, as vLLM does. Raises ValueError.
+        """
+        if last is None:
+            ids = self.encode(messages, template_args or {})
+        else:
+            ids = self.between_turns(last, messages, template_args)
+        if unread := [token for token in ids if token >= self.classes or token in self.banned_ids]:
+            raise ValueError(f"the model cannot read the token {self.decode(unread[:1], special=True)!r} as text")
+        return np.array(ids, np.int32), np.array(ids, np.int32)
 
     def open_thinking(self, prompt: np.ndarray) -> str:
         """Returns the tag of a thinking block that the prompt leaves open for the model, or an empty text."""

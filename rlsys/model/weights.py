@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,11 +11,15 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from rlsys.errors import InputError, RunError
+from rlsys.model.changes import Change
 from rlsys.utils.tensors import to_tensor
 
 BUCKET_BYTES = 256 << 20
 
 Bucket = dict[str, np.ndarray]
+Delivered = Mapping[str, np.ndarray | Change]  # a bucket as an engine gets it: whole, or as changes to what it holds
+
+B = TypeVar("B", bound=Delivered)
 
 
 def plan_buckets(sizes: Mapping[str, int]) -> list[list[str]]:
@@ -48,19 +53,27 @@ def load_extra_weights(module: nn.Module, file: Path, keys: str, *, trained: boo
 
 def checked_tensors(parameters: Mapping[str, Tensor], buckets: Iterable[Bucket]) -> Iterator[dict[str, Tensor]]:
     """Yields the buckets as tensors. Raises RunError unless they hold each of `parameters` once, and nothing else."""
-    missing = dict(parameters)
-    for bucket in buckets:
-        for name, array in bucket.items():
-            if name not in missing or missing.pop(name).shape != array.shape:
-                raise RunError(f"the weights hold {name} {list(array.shape)}, which the model does not have")
+    for bucket in _checked(parameters, buckets):
         yield {name: to_tensor(array) for name, array in bucket.items()}
-    if missing:
-        raise RunError(f"the weights lack {len(missing)} of the model's parameters, such as {next(iter(missing))}")
 
 
 @torch.no_grad()
-def load_buckets(parameters: Mapping[str, Tensor], buckets: Iterable[Bucket]) -> None:
-    """Copies the buckets into `parameters` in place, so tied weights stay tied. Raises RunError unless they fit."""
-    for tensors in checked_tensors(parameters, buckets):
-        for name, tensor in tensors.items():
-            parameters[name].copy_(tensor)
+def load_buckets(parameters: Mapping[str, Tensor], buckets: Iterable[Delivered]) -> None:
+    """Puts the buckets into `parameters` in place, so tied weights stay tied. Raises RunError unless they fit."""
+    for bucket in _checked(parameters, buckets):
+        for name, part in bucket.items():
+            if isinstance(part, Change):
+                part.apply(parameters[name], name)
+            else:
+                parameters[name].copy_(to_tensor(part))
+
+
+def _checked(parameters: Mapping[str, Tensor], buckets: Iterable[B]) -> Iterator[B]:
+    missing = dict(parameters)
+    for bucket in buckets:
+        for name, part in bucket.items():
+            if name not in missing or missing.pop(name).shape != part.shape:
+                raise RunError(f"the weights hold {name} {list(part.shape)}, which the model does not have")
+        yield bucket
+    if missing:
+        raise RunError(f"the weights lack {len(missing)} of the model's parameters, such as {next(iter(missing))}")

@@ -24,6 +24,15 @@ def group_normalized(rewards: Tensor) -> Tensor:
     return centered / (deviation + _EPSILON)
 
 
+def batch_standardized(advantages: Tensor) -> Tensor:
+    """Returns a whole batch's advantages with a mean of 0 and a sample standard deviation of 1, or else all 0."""
+    if len(advantages) < 2 or (deviation := advantages.std()) <= _EPSILON:
+        return torch.zeros_like(advantages)
+    mean = advantages.mean()
+    # Centred groups have a mean of 0 but for rounding, which must not give a tied group a gradient.
+    return (advantages - (mean if mean.abs() > 1e-12 * deviation else 0)) / (deviation + _EPSILON)
+
+
 def leave_one_out(rewards: Tensor) -> Tensor:
     """Returns RLOO's advantages: each reward minus the mean of the others. With no others it is 0."""
     return group_centered(rewards) * len(rewards) / max(len(rewards) - 1, 1)

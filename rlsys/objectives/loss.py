@@ -26,6 +26,7 @@ class StepTargets:
     trajectory_log_ratios: Tensor | None = None  # [steps]; if given, it stands in for each factor's log-ratio (GSPO)
     returns: Tensor | None = None  # [steps]
     old_values: Tensor | None = None  # [steps]
+    trajectory_gaps: Tensor | None = None  # [steps]; if given, it stands in for each factor's old minus sampler's
 
     def select(self, rows: Tensor | slice) -> "StepTargets":
         """Returns the targets of the steps at `rows`."""
@@ -47,12 +48,16 @@ class Objective:
     value_coef: float = 0.5
     value_clip: float | None = None
     divergence_in_advantage: bool = False
+    importance_band: tuple[float, float] | None = None  # in place of the cap: a weight outside it becomes 0
 
     def __post_init__(self) -> None:
         for name in ("beta", "entropy_coef", "value_coef"):
             require(getattr(self, name) >= 0, name, "at least 0", getattr(self, name))
         cap = self.importance_cap
         require(cap is None or cap >= 1, "importance_cap", "at least 1", cap)
+        band = self.importance_band
+        is_band = band is None or (cap is None and 0 <= band[0] <= 1 <= band[1])
+        require(is_band, "importance_band", "a range that holds 1, and without importance_cap", band)
         require(self.value_clip is None or self.value_clip > 0, "value_clip", "above 0", self.value_clip)
 
     def policy_loss(
@@ -120,14 +125,27 @@ class Objective:
         if terms.clipped is not None:
             statistics.pool(f"{kind}/clip_fraction", terms.clipped)
         statistics.pool("policy/approx_kl", (old - current).mean(-1))
-        if self.importance_cap is None:
+        if self.importance_cap is None and self.importance_band is None:
             return terms
+        return terms._replace(value=terms.value * self._importance(old, targets, statistics))
+
+    def _importance(self, old_logprobs: Tensor, targets: StepTargets, statistics: Statistics) -> Tensor:
+        """Returns each factor's weight for the way from the sampler to the old policy."""
         if targets.sampler_logprobs is None:
-            raise ValueError("targets.sampler_logprobs must be given with importance_cap")
-        gap = old - targets.sampler_logprobs.detach()
-        importance = bounded_exp(gap).clamp(max=self.importance_cap)
+            raise ValueError("targets.sampler_logprobs must be given with importance_cap or importance_band")
+        gap = old_logprobs - targets.sampler_logprobs.detach()
+        if targets.trajectory_gaps is not None:
+            gap = targets.trajectory_gaps.detach().to(gap.dtype)[:, None].expand_as(gap)
+        importance = bounded_exp(gap)
+        if self.importance_band:
+            low, high = self.importance_band
+            is_masked = (importance < low) | (importance > high)
+            statistics.pool("policy/importance_masked", is_masked)
+            importance = importance.masked_fill(is_masked, 0)
+        else:
+            importance = importance.clamp(max=self.importance_cap)
         statistics.pool("policy/importance_weight", importance)
-        return terms._replace(value=terms.value * importance)
+        return importance
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, value_clip: float | None = None) -> Tensor:
@@ -155,7 +173,9 @@ def _check_shapes(scores: StepScores, targets: StepTargets) -> None:
     require_shape(shape, divergence=scores.divergence, entropy=scores.entropy)
     require_shape(shape, old_logprobs=targets.old_logprobs, sampler_logprobs=targets.sampler_logprobs)
     require_shape(shape[:1], advantages=targets.advantages, weights=targets.weights)
-    require_shape(shape[:1], trajectory_log_ratios=targets.trajectory_log_ratios)
+    require_shape(
+        shape[:1], trajectory_log_ratios=targets.trajectory_log_ratios, trajectory_gaps=targets.trajectory_gaps
+    )
 
 
 def step_weights(counts: Tensor, reduction: str = "trajectory", *, max_steps: int | None = None) -> Tensor:

@@ -49,6 +49,26 @@ def clipped(
     return SurrogateTerms(value, outside)
 
 
+def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, *, ratio_cap: float = 5.0) -> SurrogateTerms:
+    """Returns REINFORCE's surrogate, weighted by the capped ratio (arXiv 2506.13585). No factor loses its gradient."""
+    require(ratio_cap >= 1, "ratio_cap", "at least 1", ratio_cap)
+    logprobs, old_logprobs, advantages = _prepare(logprobs, old_logprobs, advantages)
+    ratio = bounded_exp(logprobs.detach() - old_logprobs)
+    return SurrogateTerms(ratio.clamp(max=ratio_cap) * advantages * logprobs, ratio > ratio_cap)
+
+
+def sapo(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, *, tau_positive: float = 1.0, tau_negative: float = 1.05
+) -> SurrogateTerms:
+    """Returns SAPO's surrogate (arXiv 2511.20347), whose gradient fades smoothly as the ratio leaves 1."""
+    for name, tau in (("tau_positive", tau_positive), ("tau_negative", tau_negative)):
+        require(tau > 0, name, "above 0", tau)
+    logprobs, old_logprobs, advantages = _prepare(logprobs, old_logprobs, advantages)
+    taus = torch.full_like(advantages, tau_negative).masked_fill(advantages > 0, tau_positive)
+    ratio = bounded_exp(logprobs - old_logprobs)
+    return SurrogateTerms(4 / taus * torch.sigmoid(taus * (ratio - 1)) * advantages)
+
+
 def rec(
     logprobs: Tensor,
     old_logprobs: Tensor,

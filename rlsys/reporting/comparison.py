@@ -242,7 +242,8 @@ def _verdict(metric: str, ranked: Sequence[tuple[str, _Score]]) -> list[str]:
 def _caveats(runs: Sequence[Run], keys: Sequence[str], metric: str) -> list[str]:
     """Returns the reasons for which the runs' scores are not like for like."""
     caveats = []
-    if unfinished := [run.name for run in runs if run.step < run.settings.get("run.steps", 0)]:
+    short = (run for run in runs if run.step < run.settings.get("run.steps", 0))
+    if unfinished := [run.name for run in short if not run.folder.is_exported(run.step)]:
         others = f" and {len(unfinished) - 1} more" if len(unfinished) > 1 else ""
         caveats.append(f"Not finished, so the latest score counts as final: {unfinished[0]}{others}.")
     scoring = [key for key in keys if key.startswith(_SCORING if metric.startswith("eval/") else "rewards")]

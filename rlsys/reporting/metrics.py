@@ -1,35 +1,76 @@
 """What the driver adds to a row of metrics.jsonl."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from statistics import fmean, pstdev
 from typing import Any
 
-from rlsys.config.schema import EvalConfig
-from rlsys.trajectory import TEXT, VISUAL, Batch, GroupRecord
+import numpy as np
+
+from rlsys.config.schema import Config, EvalConfig, RewardConfig
+from rlsys.trajectory import TEXT, VISUAL, Batch, GroupRecord, Share
+
+_COUNTS = ("images", "unfinished_images", "turns", "segments", "timed_out")
 
 
 def batch_metrics(batch: Batch, step: int) -> dict[str, Any]:
-    """Returns the reward, rollout and staleness metrics of the batch that `step` trained on."""
+    """Returns the reward, rollout and staleness metrics of the generated batch that `step` trained on."""
     groups = batch.groups
-    if not groups[0].scores:
-        return {}  # a supervised batch
-    rewards = [reward for group in groups for reward in group.rewards]
-    scored = [reward for reward in rewards if reward is not None]
+    diagnostics = [group.diagnostics for group in groups if group.completions]
     return {
-        "reward/mean": _mean(rewards),
+        **_rewards([group for group in groups if group.scores]),
+        **_by_source("source", groups),
+        **_lengths("rollout", groups),
+        **_failed("rollout", [*groups, *batch.replaced]),
+        "rollout/distinct": _mean(found["unique_trajectories"] for found in diagnostics),
+        "rollout/collapsed_groups": _mean(found["unique_trajectories"] == 1 for found in diagnostics),
+        "rollout/difference": _mean(found["mean_pairwise_token_difference_fraction"] for found in diagnostics),
+        "rollout/replaced_groups": len(batch.replaced),
+        "rollout/prefilled": sum(group.prefilled for group in (*groups, *batch.replaced)),
+        **_staleness(batch, step - 1),
+        **({f"groups/{name}": count for name, count in asdict(batch.backlog).items()} if batch.backlog else {}),
+    }
+
+
+def _rewards(groups: Sequence[GroupRecord]) -> dict[str, Any]:
+    """Returns the `reward/` metrics of the groups that have any reward, if there are some."""
+    if not groups:
+        return {}
+    scored = [reward for group in groups for reward in group.rewards if reward is not None]
+    return {
+        "reward/mean": _mean(scored),
         "reward/std": pstdev(scored) if scored else None,
+        **_within_groups("reward", groups),
         **_by_reward("reward", groups),
         **_unscored("reward", groups),
-        "reward/tied_groups": fmean(group.tied for group in groups),
-        **_lengths("rollout", groups),
-        "rollout/distinct": fmean(group.diagnostics["unique_trajectories"] for group in groups),
-        "rollout/collapsed_groups": fmean(group.diagnostics["unique_trajectories"] == 1 for group in groups),
-        "rollout/difference": fmean(group.diagnostics["mean_pairwise_token_difference_fraction"] for group in groups),
-        "rollout/replaced_groups": batch.replaced,
-        "rollout/prefilled": batch.prefilled,
-        "policy/staleness": step - 1 - batch.version,
+        "reward/tied_groups": _mean(
+            group.tied for group in groups if len(group.completions) > len(group.failed_members)
+        ),
     }
+
+
+def _by_source(prefix: str, groups: Sequence[GroupRecord]) -> dict[str, Any]:
+    """Returns the mean reward and length, and the number of groups, of each source of a mixture that has groups."""
+    metrics: dict[str, Any] = {}
+    for name in dict.fromkeys(group.prompt.source for group in groups if group.prompt.source):
+        own = [group for group in groups if group.prompt.source == name]
+        metrics[f"{prefix}/{name}/reward"] = _mean(reward for group in own for reward in group.rewards)
+        metrics[f"{prefix}/{name}/length"] = _mean(each.length for group in own for each in group.completions)
+        metrics[f"{prefix}/{name}/groups"] = len(own)
+    return metrics
+
+
+def _staleness(batch: Batch, version: int) -> dict[str, float]:
+    """Returns the mean and the most versions by which a batch's steps lag the `version` that trains them."""
+    steps = Counter[int]()  # by lag
+    for completion in (completion for group in batch.groups for completion in group.completions):
+        for sampled_by, count in completion.steps_by_version.items():
+            steps[max(0, version - sampled_by)] += count  # a later one is from before a return to a checkpoint
+    steps = steps or Counter([version - batch.version])  # every episode failed
+    mean = sum(lag * count for lag, count in steps.items()) / steps.total()
+    return {"policy/staleness": mean, "policy/staleness_max": max(steps)}
 
 
 def measured(row: Mapping[str, Any], beta: float) -> dict[str, Any]:
@@ -42,34 +83,65 @@ def measured(row: Mapping[str, Any], beta: float) -> dict[str, Any]:
     return {key: value for key, value in row.items() if not key.startswith(absent)}
 
 
-def eval_metrics(groups: Sequence[GroupRecord], config: EvalConfig) -> dict[str, Any]:
+def eval_metrics(groups: Sequence[GroupRecord], config: Config) -> dict[str, Any]:
     """Returns the `eval/` metrics of an evaluation's groups."""
-    return _held_out(groups, "eval") | pass_metrics(groups, config)
+    by_source = {key: value for key, value in _by_source("eval/source", groups).items() if key.endswith("/reward")}
+    return _held_out(groups, "eval") | pass_metrics(groups, config.eval, config.rewards) | by_source
+
+
+def sampled_metrics(groups: Sequence[GroupRecord]) -> dict[str, Any]:
+    """Returns the `eval/sampled/` metrics of the groups that an evaluation sampled for `eval.samples`."""
+    return _held_out(groups, "eval/sampled") | _within_groups("eval/sampled", groups)
+
+
+def _within_groups(prefix: str, groups: Sequence[GroupRecord]) -> dict[str, float | None]:
+    """Returns what RL has to learn from: the means over the groups of their best reward, and of their deviation."""
+    scored = [rewards for group in groups if (rewards := [reward for reward in group.rewards if reward is not None])]
+    return {
+        f"{prefix}/group_best": _mean(map(max, scored)),
+        f"{prefix}/group_std": _mean(float(np.std(rewards)) for rewards in scored),
+    }
+
+
+def _pooled(values: Sequence[Any]) -> float | None:
+    """Returns one measure over all groups. A share of nothing is None."""
+    if not isinstance(values[0], Share):
+        return fmean(values)
+    total = sum(share.total for share in values)
+    return sum(share.count for share in values) / total if total else None
 
 
 def _held_out(groups: Sequence[GroupRecord], prefix: str) -> dict[str, Any]:
     reward = _mean(reward for group in groups for reward in group.rewards)
-    measures = {f"{prefix}/{name}": fmean(group.measures[name] for group in groups) for name in groups[0].measures}
+    measures = {f"{prefix}/{name}": _pooled([group.measures[name] for group in groups]) for name in groups[0].measures}
     return {
         f"{prefix}/reward": reward,
         **_unscored(prefix, groups),
+        **_failed(prefix, groups),
         **_by_reward(prefix, groups),
         **(measures or _lengths(prefix, groups)),
     }
 
 
-def pass_metrics(groups: Sequence[GroupRecord], config: EvalConfig) -> dict[str, float | None]:
+def pass_metrics(
+    groups: Sequence[GroupRecord], config: EvalConfig, rewards: Sequence[RewardConfig] = ()
+) -> dict[str, float | None]:
     """Returns `eval/pass@k`: the chance that k of a group's completions, drawn without replacement, hold a pass.
 
-    It counts the reward `config.pass_of`, without its weight. A completion which that reward did not score fails.
+    It counts the reward `config.pass_of`, or else each group's first of `rewards` that has a weight. A completion which
+    that did not score does not pass. One that failed is left out, and so is a group that then has fewer than k.
     """
-    if not config.pass_at or not groups[0].scores:  # a supervised job may have no rewards
-        return {f"eval/pass@{k}": None for k in config.pass_at}
-    assert config.pass_of is not None, "the plan fills it in"
-    scores = (group.scores[config.pass_of] for group in groups)
-    failed = [sum(score is None or score < config.pass_reward for score in group_scores) for group_scores in scores]
+    names = [config.pass_of] if config.pass_of else [reward.name for reward in rewards if reward.weight]
+    counts = []  # for each group, its completions and those that do not pass
+    for group in groups:
+        scores = next((group.scores[name] for name in names if name in group.scores), None)
+        if scores is None:  # the reward is another source's, or a supervised job has none
+            continue
+        passed = sum(score is not None and score >= config.pass_reward for score in scores)
+        completions = len(group.completions) - len(group.failed_members)
+        counts.append((completions, completions - passed))
     return {
-        f"eval/pass@{k}": fmean(1 - math.comb(count, k) / math.comb(config.group_size, k) for count in failed)
+        f"eval/pass@{k}": _mean(1 - math.comb(wrong, k) / math.comb(size, k) for size, wrong in counts if size >= k)
         for k in config.pass_at
     }
 
@@ -81,11 +153,21 @@ def control_metrics(controls: Mapping[str, Sequence[GroupRecord]]) -> dict[str, 
 
 def _unscored(prefix: str, groups: Sequence[GroupRecord]) -> dict[str, int]:
     """Counts the trajectories without a total and, since one of several rewards can fail unseen, those without each."""
-    counts = {f"{prefix}/unscored": sum(group.rewards.count(None) for group in groups)}
-    if len(groups[0].scores) > 1:
-        for name in groups[0].scores:
-            counts[f"{prefix}/unscored/{name}"] = sum(group.scores[name].count(None) for group in groups)
+    rewarded = (group for group in groups if group.scores)
+    counts = {f"{prefix}/unscored": sum(group.rewards.count(None) - len(group.failed_members) for group in rewarded)}
+    names = dict.fromkeys(name for group in groups for name in group.scores)
+    for name in names if len(names) > 1 else ():
+        own = (group for group in groups if name in group.scores)
+        counts[f"{prefix}/unscored/{name}"] = sum(
+            each.scores[name].count(None) - len(each.failed_members) for each in own
+        )
     return counts
+
+
+def _failed(prefix: str, groups: Sequence[GroupRecord]) -> dict[str, float]:
+    """Returns the share of the trajectories that were lost to a failure of their episode or of a reward."""
+    failed = sum(len(group.failures) + len(group.failed_members) for group in groups)
+    return {f"{prefix}/failed": failed / sum(group.attempted for group in groups)}
 
 
 def _by_reward(prefix: str, groups: Sequence[GroupRecord]) -> dict[str, float | None]:
@@ -97,12 +179,14 @@ def _by_reward(prefix: str, groups: Sequence[GroupRecord]) -> dict[str, float | 
     return {f"{prefix}/{name}": _mean(scores) for name, scores in values.items()}
 
 
-def _lengths(prefix: str, groups: Sequence[GroupRecord]) -> dict[str, float]:
+def _lengths(prefix: str, groups: Sequence[GroupRecord]) -> dict[str, float | None]:
     completions = [completion for group in groups for completion in group.completions]
-    counts = [name for name in ("images", "unfinished_images", "turns", "timed_out") if name in groups[0].diagnostics]
-    return {f"{prefix}/{name}": fmean(group.diagnostics[name] for group in groups) for name in counts} | {
-        f"{prefix}/length": fmean(completion.length for completion in completions),
-        f"{prefix}/truncated": fmean(completion.truncated for completion in completions),
+    # A group's diagnostics are means over its trajectories, of which it has fewer where some failed.
+    diagnostics = [group.diagnostics for group in groups for _ in group.completions]
+    counts = [name for name in _COUNTS if diagnostics and name in diagnostics[0]]
+    return {f"{prefix}/{name}": _mean(found[name] for found in diagnostics) for name in counts} | {
+        f"{prefix}/length": _mean(completion.length for completion in completions),
+        f"{prefix}/truncated": _mean(completion.truncated for completion in completions),
     }
 
 

@@ -11,6 +11,7 @@ import jinja2
 
 from rlsys.reporting import charts
 from rlsys.reporting.comparison import Run, Variant, compare, read_runs
+from rlsys.reporting.headroom import headroom
 from rlsys.reporting.terminal import ON_TRAINING_ROWS
 from rlsys.reporting.warnings import warnings_of
 from rlsys.runs.folder import RunFolder
@@ -21,8 +22,13 @@ from rlsys.utils.files import write_text
 from rlsys.utils.text import printable
 
 _FIRST = ["reward/mean", "eval/reward", "eval/unscored", "eval/loss", "loss/total", "reference/divergence"]
+_FIRST += ["eval/sampled/reward", "eval/repeated_frames", "eval/sampled/repeated_frames"]
 _FIRST += ["grad_norm", "rollout/length", "reward/tied_groups", "time/step"]
-_PHASES = ("rollout", "reward", "reference", "learn", "publish", "wait", "step", "eval")
+# Charts that come first in a run where their first metric is ever above 0.
+_FIRST_IF_ANY = (["rollout/failed"], ["policy/staleness_max", "policy/staleness", "time/wait", "time/rollout_idle"])
+_PHASES = {phase: phase for phase in ("rollout", "reward", "reference", "learn", "publish")}  # with their labels
+_PHASES |= {"wait": "learner waits", "wait_for_slow": "of that, for a slow group", "rollout_idle": "rollout waits"}
+_PHASES |= {"step": "step", "eval": "eval"}
 
 
 def write_report(folders: Sequence[RunFolder], file: Path) -> None:
@@ -33,7 +39,11 @@ def write_report(folders: Sequence[RunFolder], file: Path) -> None:
     sections = [_section(run, index) for index, variant in enumerate(variants) for run in variant.runs]
     changes = _changes(sections)
     rows = [[run.rows for run in variant.runs] for variant in variants]
-    keys = sorted({key for run in runs for row in run.rows for key in row} - {"step", *_FIRST})
+    shown = (keys for keys in _FIRST_IF_ANY if any(row.get(keys[0]) for run in runs for row in run.rows))
+    first = [*_FIRST, *(key for keys in shown for key in keys)]
+    keys = sorted(
+        {key for run in runs for row in run.rows for key in row if not key.startswith("control/")} - {"step", *first}
+    )
     context = {
         "runs": sections,
         "variants": [
@@ -47,13 +57,23 @@ def write_report(folders: Sequence[RunFolder], file: Path) -> None:
             for variant in variants
         ],
         "comparison": comparison,
-        "first": [chart for key in _FIRST if (chart := charts.chart(key, rows, changes))],
+        "first": [chart for key in first if (chart := charts.chart(key, rows, changes))],
         "others": [chart for key in keys if (chart := charts.chart(key, rows, changes))],
         "changes": changes,
     }
+    write_text(file, _render("page.html", **context, on_training_rows=ON_TRAINING_ROWS))
+
+
+def curves_html(rows: Sequence[Mapping[str, Any]], caption: str) -> str:
+    """Returns the main charts of a run's `rows` of metrics, as a piece of HTML that sets no style outside itself."""
+    shown = [chart for key in _FIRST if key != "eval/unscored" and (chart := charts.chart(key, [[rows]], []))]
+    return _render("curves.html", charts=shown, caption=caption)
+
+
+def _render(file_name: str, **context: Any) -> str:
     templates = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
-    template = templates.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    write_text(file, template.render(**context, box=charts, on_training_rows=ON_TRAINING_ROWS))
+    template = templates.from_string(Path(__file__).with_name(file_name).read_text(encoding="utf-8"))
+    return template.render(**context, box=charts)
 
 
 def _section(run: Run, variant: int) -> dict[str, Any]:
@@ -63,7 +83,8 @@ def _section(run: Run, variant: int) -> dict[str, Any]:
         "name": run.name,
         "variant": variant,
         "parent": Parent.of(run.identity),
-        "warnings": list(warnings_of(run.rows).values()),
+        "warnings": list(warnings_of(run.rows, distills=run.identity.get("algorithm.name") == "distill").values()),
+        "headroom": headroom(run.folder.evaluations(run.rows)),
         "eval_is_trained": eval_is_trained(run.identity, run.config.get("data", {})),
         "examples": [(step, list(groups)) for step, groups in examples],
         "events": run.folder.logs.read(EVENTS),
@@ -91,7 +112,7 @@ def _pass_of(run: Run) -> str | None:
 
 def _phases(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     seconds = {phase: [row[key] for row in rows if (key := f"time/{phase}") in row] for phase in _PHASES}
-    return {phase: fmean(times) for phase, times in seconds.items() if times}
+    return {_PHASES[phase]: fmean(times) for phase, times in seconds.items() if times}
 
 
 def _visible(value: Any) -> Any:

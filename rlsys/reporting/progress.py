@@ -124,7 +124,7 @@ class Progress:
 
     def resume(self, step: int, rows: Iterable[Row]) -> None:
         """Goes to a checkpoint's `step`, and takes the usual durations from the `rows` of metrics.jsonl up to there."""
-        status = replace(self.status, reward=None, eval_reward=None)
+        status = replace(self.status, reward=None, eval_reward=None, idle=None, staleness=None)
         for row in rows:
             status = status.after(row)
             for phase in ("step", "eval"):

@@ -27,7 +27,7 @@ _WARN_AGAIN = 100  # steps
 
 
 class Recorder:
-    """Records a run's steps. As a context manager, it sends the last rows and writes the final report on exit."""
+    """Records a run's steps. As a context manager, it writes the final report on exit."""
 
     def __init__(self, config: Config, folder: RunFolder, terminal: Terminal, trackers: Sequence[Track]) -> None:
         self._run = config.run
@@ -35,9 +35,10 @@ class Recorder:
         self._terminal = terminal
         self._trackers = trackers
         self._kind = config.kind
+        self._is_supervised = config.algorithm.supervised
+        self._distills = config.algorithm.distills
         self._beta = config.algorithm.reference.beta
         self._recent = deque[Mapping[str, Any]](maxlen=WINDOW)
-        self._untracked: list[Mapping[str, Any]] = []
         self._warned: dict[str, int] = {}  # by metric, the step of its last warning
         self._next_report = 0.0
         self._report_process: subprocess.Popen[bytes] | None = None
@@ -47,7 +48,9 @@ class Recorder:
         self._log(logs.SAMPLES, sample_rows(batch, step, advantages))
         self._log(logs.SEARCHES, search_rows(batch, step))
         if self._run.shows_examples(step):
-            examples = (example_row(self._kind, step, group) for group in batch.groups[:EXAMPLES] if group.scores)
+            examples = (
+                example_row(self._kind, step, group) for group in batch.groups[:EXAMPLES] if not self._is_supervised
+            )
             self._log(logs.EXAMPLES, examples)
 
     def evaluation(self, step: int, groups: Sequence[GroupRecord]) -> None:
@@ -56,37 +59,30 @@ class Recorder:
         self._folder.logs.append(logs.EVAL_SAMPLES, eval_sample_rows(groups, step))
 
     def step(self, row: Mapping[str, Any], seconds_left: float | None = None) -> None:
-        """Writes a row of metrics to its log and the terminal. The trackers get it with the next `track`."""
+        """Writes a row of metrics to its log, the terminal and the trackers."""
         step = row["step"]
         self._folder.logs.append(logs.METRICS, [row])
         row = measured(row, self._beta)
         self._terminal.step(row, seconds_left, brief=not self._run.due(step, self._run.print_every))
-        self._untracked.append(row)
+        for track in self._trackers:
+            track(row)
         self._recent.append(row)
         if step >= min(WINDOW, self._run.steps):
             self._warn(step)
         if step and time.monotonic() >= self._next_report:
             self._start_report(step)
 
-    def track(self) -> None:
-        """Sends the trackers the rows that they have not had yet. The loop calls it after saving a checkpoint."""
-        for row in self._untracked:
-            for track in self._trackers:
-                track(row)
-        self._untracked.clear()
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        self.track()
         if self._report_process:
             self._report_process.wait()
         if failure is None:
             write_report([self._folder], self._folder.report)
 
     def _warn(self, step: int) -> None:
-        for key, warning in warnings_of(self._recent).items():
+        for key, warning in warnings_of(self._recent, distills=self._distills).items():
             if step >= self._warned.get(key, -_WARN_AGAIN) + _WARN_AGAIN:
                 self._warned[key] = step
                 self._terminal.say_of_step(step, f"warning: {warning}")

@@ -20,6 +20,8 @@ from rlsys.utils.text import printable
 
 _SHOWN = {"reward/mean": "reward", "loss/total": "loss", "reference/divergence": "divergence", "grad_norm": "grad norm"}
 _PHASES = ("rollout", "reward", "reference", "learn", "publish")
+_SAMPLED_SHOWN = ("sampled/reward", "sampled/repeated_frames")  # in a step's line
+_QUIET_AT_ZERO = ("eval/unscored/", "eval/sampled/unscored", "eval/failed", "eval/sampled/failed")
 _SAMPLES = 5
 ON_TRAINING_ROWS = "evaluated on the training rows"
 
@@ -27,11 +29,15 @@ ON_TRAINING_ROWS = "evaluated on the training rows"
 class Terminal:
     """Prints a run's messages, progress and results."""
 
-    def __init__(self, *, held_out: bool = True, pass_of: str | None = None) -> None:
-        """`held_out` is false where the evaluation is of the training rows. `pass_of` names the reward of pass@k."""
+    def __init__(self, *, held_out: bool = True, pass_of: str | None = None, may_redraw: bool = True) -> None:
+        """`held_out` is false where the evaluation is of the training rows. `pass_of` names the reward of pass@k.
+
+        Unless it `may_redraw`, it shows no progress bar, which would write over a debugger's prompt.
+        """
+        self._may_redraw = may_redraw
         self._evaluation_title = "held out" if held_out else ON_TRAINING_ROWS
         self._pass_of = pass_of
-        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
         self._progress: Progress | None = None
         self._total: int | None = None  # the run's steps
 
@@ -51,18 +57,18 @@ class Terminal:
             self.say("  ".join(map(str.ljust, row, widths)).rstrip())
 
     @contextmanager
-    def progress(self, done: int, total: int) -> Iterator[None]:
+    def progress(self, done: int, total: int, label: str = "training") -> Iterator[None]:
         """Shows a progress bar if the output is a terminal. The line for each step is printed either way."""
         self._total = total
         self._progress = Progress(
-            "training",
+            label,
             BarColumn(),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
             TimeRemainingColumn(),
             console=self._console,
             transient=True,
-            disable=not self._console.is_terminal,
+            disable=not (self._console.is_terminal and self._may_redraw),
             refresh_per_second=1,
             speed_estimate_period=math.inf,
         )
@@ -84,17 +90,23 @@ class Terminal:
         if "time/step" in row and not brief:
             shown = "  ".join(f"{label} {number(row[key]):<9}" for key, label in _SHOWN.items() if key in row)
             phases = ", ".join(f"{phase} {row[f'time/{phase}']:.1f}" for phase in _PHASES if f"time/{phase}" in row)
+            failed = f"  {row['rollout/failed']:.0%} failed" if row.get("rollout/failed") else ""
             left = "" if seconds_left is None else f"  {duration(seconds_left)} left"
-            say(f"{datetime.now():%H:%M:%S}  {shown}  {row['time/step']:.1f} s ({phases}){left}")
+            say(f"{datetime.now():%H:%M:%S}  {shown}{failed}  {row['time/step']:.1f} s ({phases}){left}")
         if row.get("skipped_updates"):
             say("warning: the gradient was not finite, so the update was skipped")
-        if "reward/mean" in row and not row["policy/steps"] and row["reward/unscored"] + row["rollout/truncated"]:
+        left_out = any(row.get(key) for key in ("reward/unscored", "rollout/truncated", "rollout/failed"))
+        if left_out and not row["policy/steps"]:
             say("warning: no trajectory gave a gradient; all were unscored, left out or tied")
-        if names := _eval_names([row]):
+        if names := [name for name in _eval_names([row]) if name in _SAMPLED_SHOWN or not name.startswith("sampled/")]:
             shown = "  ".join(f"{self._label(name)} {number(row[f'eval/{name}'])}" for name in names)
             say(f"{self._evaluation_title}: {shown}")
+        self.advance(row["step"])
+
+    def advance(self, done: int) -> None:
+        """Moves the progress bar, if there is one."""
         if self._progress is not None:
-            self._progress.update(self._task, completed=row["step"])
+            self._progress.update(self._task, completed=done)
 
     def results(self, rows: Sequence[Mapping[str, Any]], samples: Iterable[Any], prompts: Sequence[Prompt]) -> None:
         """Shows the metrics and a few answers, side by side for the evaluated `rows`. It reads `samples` once."""
@@ -104,22 +116,25 @@ class Terminal:
             titles = [f"before ({titles[0]})", f"after ({titles[1]})"]
         controls = list(dict.fromkeys(key.split("/")[1] for key in rows[-1] if key.startswith("control/")))
         measures = Table(self._evaluation_title, *titles, *(name.replace("_", " ") for name in controls))
+        measures.columns[0].overflow = "fold"  # a metric's name is never cut
         for name in _eval_names(rows):
             values = [row.get(f"eval/{name}") for row in rows]
             values += [rows[-1].get(f"control/{control}/{name}") for control in controls]
             measures.add_row(_cell(self._label(name)), *map(number, values))
         self._console.print(measures)
 
-        wanted = {(step, prompt.id) for step in steps for prompt in prompts[:_SAMPLES]}
-        completions: dict[tuple[int, str | int], str] = {}
+        wanted = {(step, prompt.source, prompt.id) for step in steps for prompt in prompts[:_SAMPLES]}
+        completions: dict[tuple[int, str | None, str | int], str] = {}
         for sample in samples:
-            key = (sample["step"], sample["prompt_id"])
-            if key in wanted:
+            key = (sample["step"], sample.get("source"), sample["prompt_id"])
+            if key in wanted and "failure" not in sample:
                 completions.setdefault(key, sample["completion"])
         answers = Table("prompt", *titles)
         for prompt in prompts[:_SAMPLES]:
-            if all((step, prompt.id) in completions for step in steps):
-                answers.add_row(_cell(prompt.text), *(_cell(completions[step, prompt.id]) for step in steps))
+            if all((step, prompt.source, prompt.id) in completions for step in steps):
+                answers.add_row(
+                    _cell(prompt.text), *(_cell(completions[step, prompt.source, prompt.id]) for step in steps)
+                )
         if answers.row_count:
             self._console.print(answers)
 
@@ -128,11 +143,11 @@ class Terminal:
 
 
 def _eval_names(rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Returns the last row's `eval/` metrics without that prefix. One reward's unscored count is left out while 0."""
+    """Returns the last row's `eval/` metrics without that prefix."""
     return [
         key.removeprefix("eval/")
         for key in rows[-1]
-        if key.startswith("eval/") and (not key.startswith("eval/unscored/") or any(row.get(key) for row in rows))
+        if key.startswith("eval/") and (not key.startswith(_QUIET_AT_ZERO) or any(row.get(key) for row in rows))
     ]
 
 

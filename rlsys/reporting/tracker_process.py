@@ -7,6 +7,7 @@ it prints the cause and exits with status 1. If the client hangs, SIGALRM ends i
 
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -65,11 +66,50 @@ class WandB:
         self._run.finish(exit_code)
 
 
+class MLflow:
+    """Sends rows of metrics to MLflow. A resumed run goes on in the same run there."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.chdir(options["folder"])  # the user's, where a relative address starts
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        self._client = client = MlflowClient(options.get("tracking_uri"))
+        experiment = client.get_experiment_by_name(name := str(options["experiment"]))
+        experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
+        if earlier := client.search_runs([experiment_id], f"tags.`rlsys.id` = '{options['id']}'"):
+            self._run = earlier[0].info.run_id
+            client.update_run(self._run, "RUNNING")
+            return
+        tags = {key: str(value) for key, value in options.get("tags", {}).items()} | {"rlsys.id": options["id"]}
+        self._run = client.create_run(experiment_id, tags=tags, run_name=options["name"]).info.run_id
+        settings = options["settings"].items()
+        client.log_batch(self._run, params=[Param(self._key(key), str(value)[:500]) for key, value in settings])
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        """Sends one row of metrics."""
+        from mlflow.entities import Metric
+
+        now = int(1000 * time.time())
+        metrics = [Metric(self._key(key), value, now, row["step"]) for key, value in row.items() if key != "step"]
+        self._client.log_batch(self._run, metrics)
+
+    def finish(self, exit_code: int) -> None:
+        """Ends the MLflow run, as failed unless `exit_code` is 0."""
+        self._client.set_terminated(self._run, "FAILED" if exit_code else "FINISHED")
+
+    @staticmethod
+    def _key(name: str) -> str:
+        """Returns a name in the characters that MLflow allows."""
+        return re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_").replace("[", ".").replace("]", ""))
+
+
 def serve(name: str, timeout: int) -> None:
     """Passes the lines of standard input to the tracker `name`, and gives each call `timeout` seconds."""
     options = json.loads(sys.stdin.readline())
     signal.alarm(timeout)
-    client = TensorBoard(options) if name == "tensorboard" else WandB(options)
+    client: Any = {"tensorboard": TensorBoard, "wandb": WandB, "mlflow": MLflow}[name](options)
     while True:
         signal.alarm(0)  # a training step may take any time
         line = sys.stdin.readline()

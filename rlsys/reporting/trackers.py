@@ -1,4 +1,4 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases. A tracker's failure is an event, and nothing more."""
+"""Copies of the metrics for TensorBoard, Weights & Biases and MLflow. A tracker's failure is only an event."""
 
 import hashlib
 import inspect
@@ -11,13 +11,15 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
+from rlsys.config.options import leaves, value_at
 from rlsys.config.schema import Config
 from rlsys.config.secrets import public_config
 from rlsys.errors import InputError
-from rlsys.utils.imports import import_extra
+from rlsys.utils.imports import import_extra, missing_extra
 from rlsys.utils.text import one_line
 
 Track = Callable[[Mapping[str, Any]], None]  # takes a row of metrics.jsonl
@@ -31,6 +33,8 @@ def check_trackers(config: Config) -> None:
     """Raises InputError for a tracker that is not installed, or a setting that W&B's client does not take."""
     if config.run.tensorboard:
         import_extra("tensorboard", "tensorboard")
+    if config.run.mlflow and not find_spec("mlflow"):  # importing it here would start its telemetry
+        raise InputError(f"run.mlflow: {missing_extra('mlflow', 'mlflow')}")
     if options := config.run.wandb:
         wandb = import_extra("wandb", "wandb")
         try:
@@ -53,6 +57,8 @@ def trackers(config: Config, started: str, log_event: Callable[[str, str], None]
         options["tensorboard"] = {"dir": str(Path(config.run.dir, "tensorboard"))}
     if config.run.wandb:
         options["wandb"] = _wandb_options(config, started)
+    if config.run.mlflow:
+        options["mlflow"] = _mlflow_options(config, started)
     with ExitStack() as stack:
         yield [stack.enter_context(_Tracker(name, options[name], config.run.dir, log_event)).track for name in options]
 
@@ -65,13 +71,30 @@ def _wandb_options(config: Config, started: str) -> dict[str, Any]:
         "name": config.run.shown_name,
         "dir": str(folder),
         "resume": "allow",
-        "id": hashlib.sha256(f"{folder}{started}".encode()).hexdigest()[:16],
+        "id": _run_id(config, started),
         "config": public,
     }
     # It would otherwise store command lines and output, in which there may be secrets.
     settings = {"x_disable_meta": True, "console": "off", **config.run.wandb.get("settings", {})}
     redacted = {key: value for key, value in public["run"]["wandb"].items() if key == "config"}
     return {**defaults, **config.run.wandb, **redacted, "settings": settings}
+
+
+def _mlflow_options(config: Config, started: str) -> dict[str, Any]:
+    """Returns `run.mlflow`, with the run's name, its id and its settings."""
+    public = public_config(config)
+    settings = {key: value_at(public, key) for key, _, _ in leaves(config)}
+    named = {
+        "name": config.run.shown_name,
+        "id": _run_id(config, started),
+        "settings": settings,
+        "folder": str(Path.cwd()),
+    }
+    return config.run.mlflow | named
+
+
+def _run_id(config: Config, started: str) -> str:
+    return hashlib.sha256(f"{Path(config.run.dir)}{started}".encode()).hexdigest()[:16]
 
 
 class _Tracker:
@@ -137,7 +160,7 @@ class _Tracker:
             finally:
                 process.kill()
             self._output.seek(0)
-            cause = one_line(" ".join(_COLOUR.sub("", self._output.read().decode(errors="replace")).split()))
+            cause = one_line(" ".join(_COLOUR.sub("", self._output.read().decode(errors="replace")).split()), 1000)
         if hung:
             self._failed(f"it did not answer within {PATIENCE} s")
         elif process.returncode:

@@ -31,11 +31,13 @@ _RULES = {
 }
 
 
-def warnings_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+def warnings_of(rows: Sequence[Mapping[str, Any]], *, distills: bool) -> dict[str, str]:
     """Returns a warning by metric, where its mean in the last WINDOW training rows of metrics.jsonl is too high."""
-    rows = [row for row in rows if "reward/mean" in row][-WINDOW:]
+    rows = [row for row in rows if "rollout/length" in row][-WINDOW:]
     warnings = {}
     for key, (limit, message) in _RULES.items():
+        if distills and key in ("reward/tied_groups", "rollout/collapsed_groups"):  # a teacher needs no differences
+            continue
         # The gap shows a disagreement only in steps where sampler and learner had the same weights.
         usable_rows = [row for row in rows if key != "policy/logprob_gap" or not row["policy/staleness"]]
         values = [row[key] for row in usable_rows if row.get(key) is not None]

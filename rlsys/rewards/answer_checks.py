@@ -39,7 +39,8 @@ def check_answers(config: Config, prompts: Sequence[Prompt], key: str) -> str:
     missing = f"{unanswered[0].where}: the answer is missing ({len(unanswered):,} of {len(prompts):,} rows lack one)"
     # A set of mixed tasks has other rewards for such rows. A length or a format alone would not teach the task.
     has_other_reward = any(
-        reward.weight and (reward.fn not in BUILT_IN or reward.fn == "environment") for reward in config.rewards
+        reward.weight and (reward.fn not in BUILT_IN or reward.fn in ("environment", "judge"))
+        for reward in config.rewards
     )
     if len(unanswered) == len(prompts) or not has_other_reward:
         raise InputError(

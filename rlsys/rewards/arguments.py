@@ -39,11 +39,11 @@ class RewardInputs:
     @property
     def has_answer(self) -> bool:
         """Whether the row has a column for the answer, which may still be empty."""
-        return find_answer(self.prompt.columns, self.config.data.answer_column)[0] is not None
+        return find_answer(self.prompt.columns, self.prompt.answer_column)[0] is not None
 
     @property
     def answer(self) -> Any:
-        return copy.deepcopy(find_answer(self.prompt.columns, self.config.data.answer_column)[1])
+        return copy.deepcopy(find_answer(self.prompt.columns, self.prompt.answer_column)[1])
 
     def answers(self) -> list[Any]:
         """Returns a copy of the row's answer for each trajectory."""
@@ -84,7 +84,7 @@ class RewardInputs:
             return tokenizer.decode(ids[ids >= 0].tolist(), special=True)
 
         return decode(self.prompt.tokens), [
-            decode(np.append(trajectory.segments[0].tokens, trajectory.ids()[-1:]).astype(int))
+            decode(np.append(trajectory.segments[-1].tokens, trajectory.ids()[-1:]).astype(int))
             for trajectory in self.group.trajectories
         ]
 

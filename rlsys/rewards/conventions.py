@@ -2,15 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from rlsys.rewards.arguments import RewardInputs
-from rlsys.trajectory import Trajectory
+from rlsys.trajectory import Failure, Trajectory
 from rlsys.utils.functions import named_arguments
 from rlsys.utils.text import one_line, shown, well_formed
 
@@ -27,6 +27,25 @@ class Scores:
     values: Any = None  # a number or None for each trajectory, once it has been checked
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)  # for each trajectory, for the log of samples
+    failures: dict[int, Failure] = field(default_factory=dict)  # by member, whose value is then None
+
+    @classmethod
+    def failed(cls, size: int, failure: Failure) -> Self:
+        """Returns the scores of `size` trajectories for all of which the reward failed."""
+        return cls([None] * size, failures=dict.fromkeys(range(size), failure))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> Self:
+        """Returns the scores of a group from those of its consecutive parts."""
+        whole = cls([], extras={name: [] for part in parts for name in part.extras})
+        for part in parts:
+            whole.failures |= {len(whole.values) + member: failure for member, failure in part.failures.items()}
+            whole.values += part.values
+            for name, numbers in part.metrics.items():
+                whole.metrics.setdefault(name, []).extend(numbers)
+            for name, column in whole.extras.items():
+                column += part.extras.get(name, [None] * len(part.values))
+        return whole
 
     def log_metric(self, name: str, value: Any) -> None:
         """Adds one number or several to the metric `name`. TRL's reward functions get this as an argument."""
@@ -39,6 +58,8 @@ class Scores:
 
 class Trl:
     """TRL's convention, and the base of the others: one call for a group, with a list for each argument."""
+
+    calls_each = False  # whether there is a call for each completion
 
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
         self.function = function
@@ -77,6 +98,8 @@ class BuiltIn(Trl):
 class Verl(Trl):
     """verl's convention: one call for each completion. Of a dict, `score` is the reward, and the rest is logged."""
 
+    calls_each = True
+
     def calls(self, inputs: RewardInputs, scores: Scores) -> list[Call]:
         lists = self.arguments(inputs, scores) | self.opt_in_arguments(inputs)
         rows = ({name: values[index] for name, values in lists.items()} for index in range(inputs.size))
@@ -106,6 +129,8 @@ class Verl(Trl):
 class VerlBatch(Verl):
     """verl's batch convention: one call for a group, with the names of the arguments in the plural."""
 
+    calls_each = False
+
     def calls(self, inputs: RewardInputs, scores: Scores) -> list[Call]:
         return [self._call_by_name(self.arguments(inputs, scores) | self.opt_in_arguments(inputs))]
 
@@ -121,6 +146,8 @@ class OpenRlhf(Trl):
 
     The function returns the reward, or a dict with `rewards`.
     """
+
+    calls_each = True
 
     def calls(self, inputs: RewardInputs, scores: Scores) -> list[Call]:
         positional = self.arguments(inputs, scores).values()

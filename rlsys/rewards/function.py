@@ -5,6 +5,8 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 from typing import Any, Protocol
 
 from rlsys.config.schema import Config
@@ -12,12 +14,21 @@ from rlsys.errors import InputError, RunError
 from rlsys.rewards import text
 from rlsys.rewards.arguments import RewardInputs
 from rlsys.rewards.conventions import BuiltIn, Scores, convention
+from rlsys.rewards.judge import Judge
 from rlsys.rewards.model import RewardModel
 from rlsys.rewards.server import Server
-from rlsys.trajectory import Messages
-from rlsys.utils.functions import describe_exception, is_function_spec, is_reward, is_url, load_function, split_spec
+from rlsys.trajectory import Failure, Messages
+from rlsys.utils.functions import (
+    describe_exception,
+    explain_exception,
+    is_function_spec,
+    is_reward,
+    is_url,
+    load_function,
+    split_spec,
+)
 from rlsys.utils.text import one_line, shown
-from rlsys.utils.waiting import together
+from rlsys.utils.waiting import cancel, together
 
 # One loop for all calls, because users' clients and semaphores are bound to the first that they meet.
 _EVENT_LOOP = asyncio.Runner()
@@ -47,8 +58,12 @@ class Reward:
         args = config.args
         self.function: Any = find_built_in(job, index)
         try:
+            if self.function is Judge:
+                self.function = _make_judge(job, index)
+                args = {}
             if self.function:
                 self._convention: Any = BuiltIn(self.function, args)
+                self._convention.calls_each = isinstance(self.function, Judge) and not self.function.ranks
             else:
                 if is_url(config.fn):
                     self.function = Server(config.fn)
@@ -65,8 +80,10 @@ class Reward:
         self._args = args
 
     @property
-    def is_async(self) -> bool:
-        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+    def takes_batches(self) -> bool:
+        """Whether it gains from many groups at once: it is async, or a model."""
+        is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        return is_async or isinstance(self.function, RewardModel)
 
     def check(self, inputs: RewardInputs, source: str) -> None:
         """Raises InputError unless the function can be called for this row. `source` names its file."""
@@ -76,8 +93,10 @@ class Reward:
             raise InputError(f"{source}: {error}") from None
         if clash := arguments.keys() & self._args.keys():
             raise InputError(f"{self._key}.args: {min(clash)!r} is also a column of {source}, or an argument of ours")
-        if (column := inputs.config.data.answer_column) and not inputs.has_answer:
+        if (column := inputs.prompt.answer_column) and not inputs.has_answer:
             raise InputError(f"data.answer_column: {source} has no column {column!r}")
+        if isinstance(self.function, Judge) and (unknown := self.function.columns - arguments.keys()):
+            raise InputError(f"{self._key}.args.template: names {{{min(unknown)}}}, and {source} has no such column")
         if self._config.fn == "regex" and "pattern" in self._args:
             _check_pattern(self._args["pattern"], f"{self._key}.args.pattern")
         try:
@@ -101,32 +120,62 @@ class Reward:
     def score(self, groups: Sequence[RewardInputs]) -> list[Scores]:
         """Returns the scores of each group.
 
-        Raises RunError, with the prompt's id, where the function fails or its result is not a reward.
+        Where the function fails or its result is not a reward, it raises RunError with the prompt's id. With
+        `max_failed`, the trajectories of that one call have a failure instead.
         """
+        if isinstance(self.function, RewardModel):
+            self.function.prepare((lists["prompts"], lists["completions"]) for lists in map(RewardInputs.lists, groups))
+        parts = [self._parts(inputs) for inputs in groups]
         # A plain function runs outside the event loop, since it may start one of its own.
-        started = []
-        for inputs in groups:
-            scores = Scores()
-            started.append((inputs, scores, self._call(inputs, scores)))
+        started = [self._start(inputs) for group_parts in parts for inputs in group_parts]
         if any(inspect.isawaitable(result) for _, _, results in started for result in results):
             # `sys.exit` in a task that the function started ends the loop itself.
             with self._naming_errors(groups[0]):
-                return _EVENT_LOOP.run(together(*(self._await_and_read(*call) for call in started)))
-        return [self._read(*call) for call in started]
+                _EVENT_LOOP.run(together(*(self._await_results(*call, len(groups)) for call in started)))
+        for inputs, scores, results in started:
+            if not scores.failures:
+                with self._tolerating(inputs, scores):
+                    self._read(inputs, scores, results)
+        unused = (scores for _, scores, _ in started)
+        return [Scores.joined(list(islice(unused, len(group_parts)))) for group_parts in parts]
+
+    def _parts(self, inputs: RewardInputs) -> list[RewardInputs]:
+        """Returns the parts of a group that fail apart."""
+        if not (self._config.max_failed and self._convention.calls_each):
+            return [inputs]
+        group = inputs.group
+        return [replace(inputs, group=replace(group, trajectories=(trajectory,))) for trajectory in group.trajectories]
+
+    def _start(self, inputs: RewardInputs) -> tuple[RewardInputs, Scores, list[Any]]:
+        scores = Scores()
+        results = []
+        with self._tolerating(inputs, scores):
+            results = self._call(inputs, scores)
+        return inputs, scores, results
 
     def _call(self, inputs: RewardInputs, scores: Scores) -> list[Any]:
         with self._naming_errors(inputs):
             calls = self._convention.calls(inputs, scores)
             return [self.function(*positional, **named) for positional, named in calls]
 
-    async def _await_and_read(self, inputs: RewardInputs, scores: Scores, results: list[Any]) -> Scores:
+    async def _await_results(self, inputs: RewardInputs, scores: Scores, results: list[Any], groups: int) -> None:
+        """Replaces each of the `results` that is awaitable by its value, within the time of all the `groups`."""
+
         async def resolve(result: Any) -> Any:
             with self._naming_errors(inputs):
                 return await result if inspect.isawaitable(result) else result
 
-        return self._read(inputs, scores, await together(*map(resolve, results)))
+        seconds = (
+            groups * self._config.timeout if self._config.max_failed else None
+        )  # or else the driver keeps the limit
+        with self._tolerating(inputs, scores):
+            resolving = asyncio.ensure_future(together(*map(resolve, results)))
+            if not (await asyncio.wait([resolving], timeout=seconds))[0]:
+                await cancel(resolving)
+                raise self._failure(inputs, f"did not return within {seconds:g} s ({self._key}.timeout)")
+            results[:] = resolving.result()
 
-    def _read(self, inputs: RewardInputs, scores: Scores, results: list[Any]) -> Scores:
+    def _read(self, inputs: RewardInputs, scores: Scores, results: list[Any]) -> None:
         try:
             result = self._convention.read(results, scores)
         except (TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -146,7 +195,16 @@ class Reward:
         scores.values = [
             None if value is None else float(value.item() if hasattr(value, "item") else value) for value in values
         ]
-        return scores
+
+    @contextmanager
+    def _tolerating(self, inputs: RewardInputs, scores: Scores) -> Iterator[None]:
+        """With `max_failed`, puts a failure of the block into `scores` in place of raising it."""
+        try:
+            yield
+        except _RewardError as error:
+            if not self._config.max_failed:
+                raise
+            vars(scores).update(vars(Scores.failed(inputs.size, error.failure)))
 
     @contextmanager
     def _naming_errors(self, inputs: RewardInputs) -> Iterator[None]:
@@ -156,14 +214,29 @@ class Reward:
         except _RewardError:
             raise
         except BaseException as error:
-            raise self._failure(inputs, describe_exception(error)) from None
+            raise self._error(inputs, Failure(*explain_exception(error))) from None
 
     def _failure(self, inputs: RewardInputs, cause: str) -> RunError:
-        return _RewardError(f"the reward {self._config.name}, on prompt {shown(inputs.prompt.id)}, {cause}")
+        return self._error(inputs, Failure(cause, kind=cause.split()[0]))
+
+    def _error(self, inputs: RewardInputs, failure: Failure) -> RunError:
+        error = _RewardError(f"the reward {self._config.name}, on prompt {shown(inputs.prompt.id)}, {failure.cause}")
+        error.failure = failure
+        return error
 
 
 class _RewardError(RunError):
     """An error whose message already names the reward and the prompt."""
+
+    failure: Failure
+
+
+def _make_judge(job: Config, index: int) -> Judge:
+    reward = job.rewards[index]
+    try:
+        return Judge(**reward.args, workers=job.cluster.reward.workers, timeout=reward.timeout)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"rewards[{index}].args: {str(error).removeprefix('Judge.__init__() ')}") from None
 
 
 def _check_pattern(pattern: Any, key: str) -> None:
@@ -189,7 +262,7 @@ def find_built_in(job: Config, index: int) -> Callable[..., Any] | None:
     """Returns the function of the job's reward `index`, or None for a URL or a function of the user's."""
     config = job.rewards[index]
     if config.model:
-        return RewardModel(config.model, f"rewards[{index}].model", job.model.revisions)
+        return RewardModel(config.model, f"rewards[{index}].model", job.model.revisions, job.model.micro_batch_tokens)
     built_in = job.kind.built_in_rewards()
     if config.fn in built_in:
         return job.kind.prepare_reward(config.fn)

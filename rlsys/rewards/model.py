@@ -1,6 +1,9 @@
 """A Hugging Face sequence classifier with one output, as a reward."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rlsys.errors import InputError
@@ -9,11 +12,13 @@ from rlsys.model.chat.template import ChatTemplate
 from rlsys.trajectory import Messages, message_text
 from rlsys.utils.model_files import FLOAT_TYPES, locate_model, parameter_counts
 
+Ids = tuple[int, ...]
+
 
 class RewardModel:
     """The reward model at `path`. Only `load` reads its weights, so that a driver can hold one cheaply."""
 
-    def __init__(self, path: str, key: str, revisions: Mapping[str, str]) -> None:
+    def __init__(self, path: str, key: str, revisions: Mapping[str, str], batch_tokens: int = 4096) -> None:
         import transformers
 
         self._folder = locate_model(path, key, revisions)
@@ -24,24 +29,73 @@ class RewardModel:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
         self._chat = ChatTemplate(self._tokenizer)
         self._model: Any = None
+        self._batch_tokens = batch_tokens
+        self._pad_id = config.get_text_config().pad_token_id
+        self._ignores_padding = False
+        self._scores: dict[Ids, float] = {}  # since the last `prepare`
         self._configured_dtype = config.dtype
         self._positions = getattr(config, "max_position_embeddings", None)
 
     def __call__(self, prompts: Sequence[str | Messages], completions: Sequence[Any]) -> list[float]:
-        """Returns each completion's score. Sequences run one at a time, so that no score depends on padding."""
+        """Returns each completion's score, which is the one that it would get alone."""
+        sequences = list(map(self._checked_ids, prompts, completions))
+        self._score_new(sequences)
+        return [self._scores[sequence] for sequence in sequences]
+
+    def prepare(self, groups: Iterable[tuple[Sequence[str | Messages], Sequence[Any]]]) -> None:
+        """Scores together the prompts and completions of the calls that follow. A fault is left to its own call."""
+        self._scores.clear()
+        sequences = []
+        for prompts, completions in groups:
+            with suppress(Exception):
+                sequences += list(map(self._checked_ids, prompts, completions))
+        self._score_new(sequences)
+
+    def _checked_ids(self, prompt: str | Messages, completion: Any) -> Ids:
+        ids = tuple(self._encode(prompt, completion))
+        if self._positions and len(ids) > self._positions:
+            raise ValueError(
+                f"prompt and completion have {len(ids)} tokens, and {self._key} reads {self._positions}; "
+                "lower rollout.max_new_tokens or data.max_prompt_tokens"
+            )
+        return ids
+
+    def _score_new(self, sequences: Iterable[Ids]) -> None:
+        """Scores those that it has not yet, longest first, in batches of up to the job's tokens for a pass."""
+        waiting = deque(sorted(set(sequences) - self._scores.keys(), key=lambda ids: (-len(ids), ids)))
+        while waiting:
+            batch = [waiting.popleft()]
+            length = len(batch[0])
+            while waiting and (len(batch) + 1) * length <= self._batch_tokens:
+                if len(waiting[0]) < length and not self._ignores_padding:
+                    break
+                batch.append(waiting.popleft())
+            self._scores.update(zip(batch, self._forward(batch), strict=True))
+
+    def _forward(self, batch: Sequence[Ids]) -> list[float]:
+        """Returns the scores of one pass, with padding on the right."""
         import torch
 
-        scores = []
-        for prompt, completion in zip(prompts, completions, strict=True):
-            ids = torch.tensor([self._encode(prompt, completion)])
-            if self._positions and ids.shape[1] > self._positions:
-                raise ValueError(
-                    f"prompt and completion have {ids.shape[1]} tokens, and {self._key} reads {self._positions}; "
-                    "lower rollout.max_new_tokens or data.max_prompt_tokens"
-                )
-            with torch.inference_mode():
-                scores.append(float(self._model(input_ids=ids.to(self._model.device)).logits[0, 0]))
-        return scores
+        # A decoder is read at the last token that is not its pad token. One that has none gets one that ends no row.
+        pad = self._pad_id
+        if pad is None:
+            pad = min(set(range(len(batch) + 1)) - {ids[-1] for ids in batch})
+        self._model.config.pad_token_id = self._model.config.get_text_config().pad_token_id = pad
+        length = max(map(len, batch))
+        tokens = torch.tensor([[*ids, *[pad] * (length - len(ids))] for ids in batch], device=self._model.device)
+        mask = torch.tensor([[place < len(ids) for place in range(length)] for ids in batch], device=tokens.device)
+        with torch.inference_mode():
+            return self._model(input_ids=tokens, attention_mask=mask.long()).logits[:, 0].float().tolist()
+
+    def _probe_padding(self) -> bool:
+        """Returns whether a score stays the same beside a longer sequence, as it does in all but a few models."""
+        from rlsys.model.probes import Float32Arithmetic
+
+        short = tuple(self._encode("a", "b"))
+        with Float32Arithmetic():
+            return math.isclose(
+                self._forward([short])[0], self._forward([short, short * 3])[0], rel_tol=1e-3, abs_tol=1e-4
+            )
 
     def _encode(self, prompt: str | Messages, completion: Any) -> list[int]:
         """Returns the ids of the whole exchange, ended as in the training of such models."""
@@ -82,6 +136,7 @@ class RewardModel:
         }
         self._model = transformers.AutoModelForSequenceClassification.from_pretrained(self._folder, **options)
         self._model.eval().to(local_device())
+        self._ignores_padding = self._probe_padding()
 
 
 def _conversation(prompt: Messages, completion: Messages) -> Messages:

@@ -10,6 +10,7 @@ from typing import Any
 
 from rlsys.data.answers import is_missing, spellings
 from rlsys.rewards import maths
+from rlsys.rewards.judge import Judge
 from rlsys.trajectory import Trajectory
 
 _CLOSES_AN_ANSWER = re.compile(r"\s*(</|[}\])$]|\\[\])])")  # as the stop strings `</answer>` and `}` do
@@ -68,8 +69,8 @@ def length(completion_ids: Sequence[Sequence[int]], target: int = 0) -> list[flo
     return [-abs(len(ids) - target) for ids in completion_ids]
 
 
-def environment(environment_rewards: Sequence[float]) -> Sequence[float]:
-    """Returns the reward that the environment gave each trajectory."""
+def environment(environment_rewards: Sequence[float | None]) -> Sequence[float | None]:
+    """Returns the reward that the agent or the environment gave each trajectory."""
     return environment_rewards
 
 
@@ -101,4 +102,4 @@ def _graded(
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
     reward.__name__: reward for reward in (exact_match, regex, math, length, environment)
-}
+} | {"judge": Judge}

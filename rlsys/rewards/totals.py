@@ -6,6 +6,34 @@ from dataclasses import replace
 from statistics import mean
 
 from rlsys.config.schema import Config, RewardConfig
+from rlsys.rewards.conventions import Scores
+from rlsys.trajectory import GroupRecord
+
+
+def with_totals(config: Config, group: GroupRecord, by_reward: Sequence[Scores | None]) -> GroupRecord:
+    """Returns a group with the scores of each of the job's rewards that applies to it, and with their sums."""
+    applied = [(reward, scores) for reward, scores in zip(config.rewards, by_reward, strict=True) if scores]
+    configs = [reward for reward, _ in applied]
+    named = {str(reward.name): scores for reward, scores in applied}
+    group = replace(group, reward_failures={name: named[name].failures for name in named if named[name].failures})
+    # A trajectory for which one reward failed is in the statistics of none.
+    failed = group.failed_members
+    values = {
+        name: [None if member in failed else value for member, value in enumerate(scores.values)]
+        for name, scores in named.items()
+    }
+    skipped = [config.algorithm.skip_truncated and completion.truncated for completion in group.completions]
+    if not applied:  # a teacher alone trains it
+        return replace(group, rewards=[None] * len(skipped), trained=[None if skip else 0.0 for skip in skipped])
+    return replace(
+        group,
+        scores=values,
+        rewards=total_rewards(configs, list(values.values())),
+        # Summed again, or a skipped completion would move the mean that stands in for a missing score.
+        trained=total_rewards(configs, list(values.values()), skipped),
+        logged={f"{name}/{key}": numbers for name in named for key, numbers in named[name].metrics.items()},
+        extras={f"{name}/{key}": column for name in named for key, column in named[name].extras.items()},
+    )
 
 
 def total_rewards(
@@ -38,7 +66,12 @@ def _filled(scores: Sequence[float | None]) -> list[float]:
 
 
 def with_pass_of(config: Config) -> Config:
-    """Returns the config with `eval.pass_of` filled in, if pass@k is asked for."""
+    """Returns the config with `eval.pass_of` filled in, if pass@k is asked for.
+
+    Where sources have rewards of their own it stays open, and each source goes by its first reward that has a weight.
+    """
+    if any(reward.source for reward in config.rewards):
+        return config
     if config.eval.pass_of is not None or not config.eval.pass_at or not config.rewards:
         return config
     first = next((reward for reward in config.rewards if reward.weight), config.rewards[0]).name

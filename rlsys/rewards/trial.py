@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ from rlsys.rewards.function import Reward
 from rlsys.trajectory import TEXT, Group, Prompt, Response, Segment, Trajectory
 from rlsys.utils.files import write_json
 from rlsys.utils.functions import extend_import_path
+from rlsys.utils.given_objects import pickled_functions, receive_functions
 from rlsys.utils.redaction import known_secrets, redact_worker_output
+from rlsys.utils.waiting import in_thread
 
 _POLL_SECONDS = 0.02
 
@@ -41,14 +44,20 @@ def trial_inputs(config: Config, prompt: Prompt, context: Any) -> RewardInputs:
 
 def try_rewards(config: Config, prompts: Sequence[Prompt], context: Any) -> dict[str, str]:
     """Returns what each reward gave, in words. Raises InputError for one that fails."""
-    groups = [trial_inputs(config, prompt, context) for prompt in prompts]
     notes = {}
     for index, reward in enumerate(config.rewards):
-        if not reward.model and reward.fn != "environment":
-            pairs = _scores_from_a_process(config, index, groups)
+        own = [prompt for prompt in prompts if config.scores_source(reward, prompt.source)]
+        if own and not reward.model and reward.fn != "environment":
+            groups = [trial_inputs(config, prompt, context) for prompt in own]
+            pairs = (_scores_from_here if config.cluster.in_process else _scores_from_a_process)(config, index, groups)
             formatted = ("/".join("None" if value is None else f"{value:.3g}" for value in pair) for pair in pairs)
             notes[f"reward {reward.name}"] = f"{', '.join(formatted)} on the first rows, for the answer itself/a miss"
     return notes
+
+
+def _scores_from_here(config: Config, index: int, groups: list[RewardInputs]) -> list[list[float | None]]:
+    reward = Reward(config, index)
+    return [in_thread(partial(reward.score, [inputs])).result()[0].values for inputs in groups]
 
 
 def _scores_from_a_process(config: Config, index: int, groups: list[RewardInputs]) -> list[list[float | None]]:
@@ -62,7 +71,7 @@ def _scores_from_a_process(config: Config, index: int, groups: list[RewardInputs
         try:
             assert process.stdin is not None
             with process.stdin:
-                pickle.dump((sys.path, known_secrets(), config, index, groups), process.stdin)
+                pickle.dump((sys.path, known_secrets(), pickled_functions(), config, index, groups), process.stdin)
             limits = [config.cluster.start_timeout] + [reward.timeout] * len(groups)
             results = []
             for number, (inputs, seconds) in enumerate(zip([groups[0], *groups], limits, strict=True)):
@@ -101,7 +110,8 @@ def _await_result(process: subprocess.Popen[bytes], file: Path, seconds: float) 
 
 def _score_in_child(folder: str) -> None:
     """Runs in the child: reads a reward and its inputs from stdin, and writes the results into `folder`."""
-    search_path, secrets, config, index, groups = pickle.load(sys.stdin.buffer)
+    search_path, secrets, functions, config, index, groups = pickle.load(sys.stdin.buffer)
+    receive_functions(functions)
     extend_import_path(*search_path)
     redact_worker_output(secrets)
 
@@ -111,6 +121,7 @@ def _score_in_child(folder: str) -> None:
 
     number = 0
     try:
+        config.rewards[index].max_failed = 0  # so that a failure shows
         reward = Reward(config, index)
         report(number, {"values": []})
         for number, inputs in enumerate(groups, 1):

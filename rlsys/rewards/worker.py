@@ -12,7 +12,7 @@ from rlsys.rewards.arguments import RewardInputs, TrainerState
 from rlsys.rewards.conventions import Scores
 from rlsys.rewards.function import Reward
 from rlsys.rewards.model import RewardModel
-from rlsys.trajectory import Group, Pixels, Prompt
+from rlsys.trajectory import Group, Measures, Prompt
 
 
 class RewardWorker:
@@ -55,6 +55,6 @@ class RewardWorker:
         """Moves its models back to the GPU."""
         self._offloaded.reload()
 
-    def measure(self, prompt: Prompt, pixels: Pixels) -> dict[str, float]:
-        """Returns the kind's measures, such as PSNR, of the `pixels` that were generated for a held-out prompt."""
-        return self._config.kind.measure(prompt, pixels, self._context)
+    def measure(self, prompt: Prompt, group: Group) -> Measures:
+        """Returns the kind's measures, such as PSNR, of a group with pixels for a held-out prompt."""
+        return self._config.kind.measure(prompt, group, self._context)

@@ -25,6 +25,7 @@ class Candidate(ABC):
     def __init__(self, prefix: np.ndarray, contents: Mapping[int, Any] | None = None) -> None:
         self.prefix = prefix
         self.added: list[int] = []
+        self.versions: list[int] = []  # of the weights that chose each step
         self.contents = contents or {}  # by key, what its content ids stand for
 
     @abstractmethod

@@ -1,14 +1,14 @@
 """Where a completion ends, and what its text is. Both engines go by this."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rlsys.config.schema import RolloutConfig
 from rlsys.model.chat.thinking import split_thinking
 from rlsys.model.tokenizer import Tokenizer
-from rlsys.trajectory import IMAGE_TAG, TEXT, Picture, Response, Segment, Trajectory
+from rlsys.trajectory import IMAGE_TAG, TEXT, Picture, Request, Response, Segment, Trajectory
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,16 @@ class Completions:
 
     tokenizer: Tokenizer
     config: RolloutConfig
+
+    def within(self, request: Request) -> "Completions":
+        """Returns these rules with the request's own limit and stop strings."""
+        config = self.config
+        if request.max_new_tokens is None and not request.stop:
+            return self
+        most = min(config.max_new_tokens, request.max_new_tokens or config.max_new_tokens)
+        least = min(config.min_new_tokens, most)
+        limited = replace(config, max_new_tokens=most, min_new_tokens=least, stop=[*config.stop, *request.stop])
+        return replace(self, config=limited)
 
     def banned(self, steps: int) -> Sequence[int]:
         """Returns the tokens that may not be chosen after this many `steps`."""

@@ -39,16 +39,17 @@ class TextFormat:
     completions: Completions
 
     def start(self, request: Request) -> TextCandidate:
-        return TextCandidate(request, self.completions)
+        return TextCandidate(request, self.completions.within(request))
 
     def most_added(self, request: Request) -> int:
-        return self.completions.config.max_new_tokens
+        return self.completions.within(request).config.max_new_tokens
 
     def group(self, request: Request, candidates: Sequence[TextCandidate], lineage: Lineage) -> Group:
+        completions = self.completions.within(request)
         trajectories = []
         for candidate in candidates:
             steps = np.array(candidate.added, np.int32), np.array(candidate.logprobs, np.float32)
             trajectories.append(
-                self.completions.trajectory(request.tokens, request.pictures, *steps, ended=candidate.has_ended)
+                completions.trajectory(request.tokens, request.pictures, *steps, ended=candidate.has_ended)
             )
         return Group(tuple(trajectories), diagnose(trajectories, lineage.search_scores, frames=False))

@@ -8,7 +8,8 @@ from rlsys.config.schema import Config
 from rlsys.errors import InputError
 
 _LOWER_IS_BETTER = re.compile(
-    r"loss/total|eval/(loss|mae|mse|lpips|truncated|unscored|timed_out|unfinished_images)(@\d+)?"
+    r"loss/(total|value|regularizer)|(reference|text|visual)/divergence|(eval/(sampled/)?|rollout/)"
+    r"(loss|mae|mse|lpips|repeated_frames|truncated|unscored|failed|timed_out|unfinished_images)(@\d+)?"
 )
 
 
@@ -18,7 +19,7 @@ def best_metric(config: Config) -> str | None:
         return config.run.keep_best
     if not config.data.eval:
         return None
-    return "eval/reward" if config.rewards else "eval/loss"
+    return "eval/reward" if any(reward.weight for reward in config.rewards) else "eval/loss"
 
 
 def is_lower_better(metric: str) -> bool:

@@ -4,10 +4,9 @@ import json
 import re
 import uuid
 import zlib
-from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,12 @@ from rlsys.utils.files import Digests, atomic_folder, digest, link_or_copy, remo
 from rlsys.utils.formats import CHECKPOINT_FORMAT, DamagedFile, read_versioned
 
 _MANIFEST = "checkpoint.json"
+_RECEIPT = "receipt-"
 
 
 @dataclass
 class Checkpoint:
-    """One checkpoint's manifest. The position in the data and all random streams follow from `step` and the seed."""
+    """One checkpoint's manifest. Later prompts and random streams follow from the seed, `step` and `driver`."""
 
     path: Path
     step: int
@@ -28,6 +28,17 @@ class Checkpoint:
     versions: list[int] = field(default_factory=list)  # older weights that the schedule still needs
     log_sizes: dict[str, int] = field(default_factory=dict)  # bytes of each log at this step
     files: Digests = field(default_factory=dict)  # each file's digest, from the worker that wrote it
+    driver: dict[str, Any] = field(default_factory=dict)  # the driver's state, under a key for each of its owners
+
+    def has_receipts(self, ranks: int) -> bool:
+        """Returns whether that many ranks have written their files."""
+        return sum(1 for _ in self.path.glob(f"{_RECEIPT}*")) == ranks
+
+    def take_receipts(self) -> None:
+        """Takes the digests of the files from the ranks' receipts, and removes those."""
+        for receipt in sorted(self.path.glob(f"{_RECEIPT}*")):
+            self.files |= json.loads(receipt.read_bytes())
+            receipt.unlink()
 
     def fill_from(self, source: "Checkpoint", first_version: int) -> None:
         """Takes the learners' state from another run's checkpoint, with its older weights from `first_version` on."""
@@ -40,11 +51,11 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Lists, verifies, writes and prunes the checkpoints in a run folder."""
+    """Lists, opens, writes and prunes the checkpoints in a run folder."""
 
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "checkpoints"
-        self._verified: set[Path] = set()
+        self._rejected: dict[int, str] = {}
 
     def steps(self) -> list[int]:
         """Returns the steps that have a checkpoint, oldest first."""
@@ -61,17 +72,32 @@ class Checkpoints:
         return steps[-1] if step is None else step
 
     def open(self, step: int | None = None) -> Checkpoint:
-        """Returns the checkpoint of a step, by default the newest. Raises DamagedFile if a checksum does not match."""
+        """Returns the checkpoint of a step, by default the newest. Raises DamagedFile if a file has another size.
+
+        Whoever reads a file checks its content, and may `reject` the checkpoint.
+        """
+        checkpoint = self.manifest(step)
+        if damage := self._rejected.get(checkpoint.step):
+            raise DamagedFile(f"run.dir: {damage}")
+        for name, written in checkpoint.files.items():
+            file = checkpoint.path / name
+            if not file.is_file() or file.stat().st_size != written["bytes"]:
+                raise DamagedFile(f"run.dir: {_not_as_written(file)}")
+        return checkpoint
+
+    def reject(self, step: int, damage: str) -> None:
+        """Makes `open` raise for a checkpoint in which this `damage` has been found."""
+        self._rejected[step] = damage
+
+    def manifest(self, step: int | None) -> Checkpoint:
+        """Does as `open`, without looking at the files of tensors."""
         path = self._path(self.find(step))
         manifest = read_versioned(path / _MANIFEST, CHECKPOINT_FORMAT)
         if manifest.pop("crc32", None) != _checksum(manifest):
             raise DamagedFile(f"run.dir: {path / _MANIFEST} is not as it was written")
-        if path not in self._verified:
-            on_disk = _digests(path)
-            if wrong := [name for name, written in manifest["files"].items() if on_disk.get(name) != written]:
-                raise DamagedFile(f"run.dir: {path / wrong[0]} is missing, or not as it was written")
-            self._verified.add(path)
-        return Checkpoint(path, **{key: manifest[key] for key in ("step", "learner", "versions", "log_sizes", "files")})
+        return Checkpoint(
+            path, **{spec.name: manifest[spec.name] for spec in fields(Checkpoint) if spec.name in manifest}
+        )
 
     def newest_undamaged(self) -> tuple[Checkpoint | None, dict[int, str]]:
         """Returns the newest undamaged checkpoint or None, and by step what is wrong with each newer one.
@@ -90,6 +116,7 @@ class Checkpoints:
 
     def set_aside(self, step: int) -> Path:
         """Renames a damaged checkpoint so that it is no longer listed, and returns its new path."""
+        self._rejected.pop(step, None)
         path = self._path(step)
         return path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:8]}"))
 
@@ -97,10 +124,6 @@ class Checkpoints:
         """Removes a checkpoint, unless it is a link or holds a file of the user's."""
         if _is_all_ours(self._path(step)):
             remove_folder(self._path(step))
-
-    def forget_verified(self) -> None:
-        """Makes `open` verify each checkpoint's files again."""
-        self._verified.clear()
 
     @contextmanager
     def writing(self, step: int, keep: int, finished: Collection[int] = ()) -> Iterator[Checkpoint]:
@@ -111,7 +134,6 @@ class Checkpoints:
             manifest = {key: value for key, value in vars(checkpoint).items() if key != "path"}
             manifest = {"format_version": CHECKPOINT_FORMAT, **manifest}
             write_json(folder / _MANIFEST, manifest | {"crc32": _checksum(manifest)})
-        self._verified.add(self._path(step))
         for old in self.steps()[:-keep]:
             if old not in finished:
                 self.remove(old)
@@ -133,7 +155,23 @@ def _checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
-def _digests(folder: Path) -> Digests:
-    files = [file for file in folder.iterdir() if file.is_file()]
-    with ThreadPoolExecutor(8) as threads:
-        return dict(zip((file.name for file in files), threads.map(digest, files), strict=True))
+def leave_receipt(staged: Path, rank: int, files: Digests) -> None:
+    """Records that a rank has written all its `files` of a checkpoint."""
+    write_json(staged / f"{_RECEIPT}{rank}", files)
+
+
+def damage_of(file: Path, written: Mapping[str, int]) -> str | None:
+    """Reads a checkpoint's file through, and returns what is wrong with it, given its digest when it was `written`."""
+    return None if file.is_file() and digest(file) == written else _not_as_written(file)
+
+
+def require_intact(file: Path) -> None:
+    """Reads a file through, and raises DamagedFile unless it is as a manifest beside it says, if there is one."""
+    if (file.parent / _MANIFEST).exists():
+        written = read_versioned(file.parent / _MANIFEST, CHECKPOINT_FORMAT)["files"].get(file.name, {})
+        if damage := damage_of(file, written):
+            raise DamagedFile(f"run.dir: {damage}")
+
+
+def _not_as_written(file: Path) -> str:
+    return f"{file} is missing, or not as it was written"

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,12 +25,14 @@ from rlsys.runs.identity import (
     Parent,
     accepted_edits,
     differences,
+    has_other_episodes,
     has_other_evaluation,
     meaning,
     require_same_run,
     rotated,
     starting_model_part,
 )
+from rlsys.runs.journal.folder import Journal
 from rlsys.runs.logs import EVENTS, LOGS, METRICS, Logs, Row
 from rlsys.runs.migration import READER_KEYS, is_from_older_reader
 from rlsys.runs.requests import Requests
@@ -57,6 +60,8 @@ class RunFolder:
         self.report = self.path / REPORT
         self.checkpoints = Checkpoints(self.path)
         self.logs = Logs(self.path)
+        self.journal = Journal(self.path)
+        self._record_lock = threading.Lock()  # a checkpoint is completed in a thread
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> Self:
@@ -135,13 +140,18 @@ class RunFolder:
             )
         self._require_checkpoints(record)
         self.require_ahead(config.run.steps, reached)
-        if config.run.steps == reached and (changed := accepted_edits(stored, identity)):
-            raise InputError(
-                f"run.dir: {self.path} has finished, and is no result of these inputs: {'; '.join(changed)}. "
-                "Choose another run.dir, or raise run.steps to go on with them"
-            )
+        if config.run.steps == reached:
+            self.require_unedited(config, identity, "raise run.steps")
         self.logs.require(checkpoint.log_sizes if checkpoint else {})
         return checkpoint
+
+    def require_unedited(self, config: Config, identity: Identity, remedy: str) -> None:
+        """Raises InputError if the inputs of this finished run have changed. With the `remedy`, it would go on."""
+        if changed := accepted_edits(self.identity_to_match(config), identity):
+            raise InputError(
+                f"run.dir: {self.path} has finished, and is no result of these inputs: {'; '.join(changed)}. "
+                f"Choose another run.dir, or {remedy} to go on with them"
+            )
 
     @contextmanager
     def open(self, config: Config, identity: Identity) -> Iterator[list[str]]:
@@ -158,6 +168,7 @@ class RunFolder:
         try:
             self.resume_point(config, identity)  # again, now that nobody else can write
             stored = self.identity_to_match(config)
+            of_journal = self._prune_journal(config, identity)
             if stored:
                 self._resume_record(stored, identity)
             else:
@@ -166,7 +177,7 @@ class RunFolder:
             for folder in (self.path, self.model, self.best):
                 remove_partials(folder)
             Requests(self.path).clear()
-            yield accepted_edits(stored, identity) + rotated(stored, identity)
+            yield accepted_edits(stored, identity) + rotated(stored, identity) + of_journal
         finally:
             lock.release()
 
@@ -179,6 +190,10 @@ class RunFolder:
         record = self.record()
         assert record is not None
         self.logs.cut_to(checkpoint.log_sizes if checkpoint else {})
+        reached = checkpoint.step if checkpoint else 0
+        if record.get("saved_step", 0) > reached:
+            self.journal.clear()  # it goes on from a checkpoint that is lost
+            self._update_record(saved_step=reached)
         if record["exported_step"] in damaged:
             self._update_record(exported_step=None)
         for step, cause in damaged.items():
@@ -189,11 +204,14 @@ class RunFolder:
 
     @contextmanager
     def saving(self, step: int, keep: int) -> Iterator[Checkpoint]:
-        """Yields a checkpoint to fill in. Of the others, the newest and those at which the run finished are kept."""
+        """Yields a checkpoint to fill in, which counts on the logs as they are now.
+
+        Of the others, the newest and those at which the run finished are kept.
+        """
         with self.checkpoints.writing(step, keep, self._finished_steps()) as checkpoint:
-            yield checkpoint
             checkpoint.log_sizes = self.logs.flush()
-        self._update_record(has_saved=True)
+            yield checkpoint
+        self._update_record(has_saved=True, saved_step=step)
 
     def is_running(self) -> bool:
         """Returns whether a run holds this folder's lock."""
@@ -271,10 +289,32 @@ class RunFolder:
         """Records the best evaluation so far."""
         self._update_record(best={"metric": metric, "step": step, "value": value})
 
+    def precisions(self) -> dict[str, str] | None:
+        """Returns by role the precision in which the run began, or None if its release did not record that."""
+        return (self.record() or {}).get("precisions")
+
+    def mark_precisions(self, precisions: dict[str, str]) -> None:
+        """Records by role the precision in which the run began."""
+        self._update_record(precisions=precisions)
+
     def evaluations(self, rows: Iterable[Row]) -> list[Row]:
         """Returns those `rows` of metrics.jsonl that hold an evaluation on the present `data.eval`."""
-        replaced_at = (self.record() or {}).get("eval_replaced_at", -1)
+        replaced_at = self.eval_replaced_at()
         return [row for row in rows if "eval/reward" in row and row["step"] > replaced_at]
+
+    def eval_replaced_at(self) -> int:
+        """Returns the last step that was evaluated on another `data.eval` than the present one, or -1."""
+        return (self.record() or {}).get("eval_replaced_at", -1)
+
+    def _prune_journal(self, config: Config, identity: Identity) -> list[str]:
+        """Removes what other inputs than the job's have left in the journal. Returns a message if that is any work."""
+        previous = (self.record() or {}).get("identity", {})
+        if has_other_episodes(previous, identity, config):
+            message = "the episodes since the last checkpoint came from other inputs, and are played again"
+            return [message] if self.journal.clear() else []
+        if accepted_edits(previous, identity):
+            self.journal.forget_scores()
+        return []
 
     def _begin(self, identity: Identity) -> None:
         """Records a run that has trained no step, and takes in its parent's checkpoint. A kill may cut this short."""
@@ -287,7 +327,7 @@ class RunFolder:
             raise InputError(f"run.dir: {self.checkpoints.folder} holds files of yours; choose another folder")
         if self.record():
             self.logs.cut_to({})
-        self._update_record(identity=identity, has_saved=False, best=None)
+        self._update_record(identity=identity, has_saved=False, best=None, precisions=_inherited_precisions(parent))
         if parent and source:
             with self.saving(parent.step, keep=1) as checkpoint:
                 checkpoint.fill_from(source, parent.first_version)
@@ -344,5 +384,12 @@ class RunFolder:
         )
 
     def _update_record(self, **changes: Any) -> None:
-        record = self.record() or {"format_version": RUN_FORMAT, "exported_step": None}
-        write_json(self.path / RECORD, record | changes)
+        with self._record_lock:
+            record = self.record() or {"format_version": RUN_FORMAT, "exported_step": None}
+            write_json(self.path / RECORD, record | changes)
+
+
+def _inherited_precisions(parent: Parent | None) -> dict[str, str] | None:
+    """Returns the precisions with which a new run begins: those that `auto` gave its parent, if it has one."""
+    record = (RunFolder(parent.run).record() if parent else None) or {}
+    return record.get("precisions") if record.get("identity", {}).get("model.precision") == "auto" else {}

@@ -14,13 +14,15 @@ from typing import Any
 from rlsys.config.algorithm import REFERENCE_KEY
 from rlsys.config.schema import Config
 from rlsys.errors import InputError, renaming_key
+from rlsys.runs.checkpoints import Checkpoint
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.identity import Identity, Parent, differences, meaning, starting_model_part
+from rlsys.runs.migration import with_later_keys
 
 # With the same values as its parent, a run takes the prompts that the parent would have taken next.
 _ORDER_KEYS = ("data.train", "run.seed", "data.shuffle")
 # With the same values, it needs the older versions of the weights that the checkpoint holds.
-_SCHEDULE_KEYS = ("sync.interval", "sync.offset", "sync.offline", "model.precision")
+_SCHEDULE_KEYS = ("sync.interval", "sync.offset", "sync.offline", "sync.streaming", "model.precision")
 
 
 def continued_run(config: Config) -> RunFolder:
@@ -56,7 +58,7 @@ def fork_identity(config: Config, identity: Identity, *, inherits_reference: boo
     else:
         with renaming_key("run.dir", "run.from"):
             parent = _new_parent(config, identity, inherits_reference)
-    return {"run.from_step": run.from_step or parent.step, "parent": asdict(parent)}
+    return {"run.from_step": run.from_step or parent.step, "parent": asdict(parent) | {"owed": list(parent.owed)}}
 
 
 def with_one_parent_step(configs: Sequence[Config], sweep: Path) -> list[Config]:
@@ -107,10 +109,11 @@ def _new_parent(config: Config, identity: Identity, inherits_reference: bool) ->
         raise InputError(f"run.steps: the count goes on from step {step} of {folder.path}, so it must be above that")
 
     def is_alike(keys: tuple[str, ...]) -> bool:
-        return all(theirs.get(key) == identity[key] for key in keys)
+        return all(with_later_keys(theirs).get(key) == identity[key] for key in keys)
 
     before = Parent.of(theirs) or Parent("", "", step=0, drawn=0, first_version=0)
     drawn = before.drawn + (step - before.step) * theirs["data.prompts_per_step"]
+    owed = _owed_positions(before, theirs["data.prompts_per_step"], folder.checkpoints.manifest(step))
     same_schedule = is_alike(_SCHEDULE_KEYS) and theirs["algorithm.advantage"] != "supervised"
     return Parent(
         str(folder.path),
@@ -118,7 +121,17 @@ def _new_parent(config: Config, identity: Identity, inherits_reference: bool) ->
         step,
         drawn=drawn if is_alike(_ORDER_KEYS) else 0,
         first_version=before.first_version if same_schedule else step,
+        owed=owed if is_alike(_ORDER_KEYS) else [],
     )
+
+
+def _owed_positions(before: Parent, batch_size: int, checkpoint: Checkpoint) -> list[int]:
+    """Returns the positions of the prompts that a run has passed over, and not trained. `before` is its own parent."""
+    first = before.step * batch_size
+    streaming = checkpoint.driver.get("streaming", {"next_place": checkpoint.step * batch_size, "starts": []})
+    untrained = sorted(place for place, _ in streaming["starts"])
+    inherited = range(streaming["next_place"], first + len(before.owed))
+    return [before.position(place - first) for place in (*untrained, *inherited)]
 
 
 def _run_id(identity: Identity) -> str:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -22,6 +22,7 @@ from rlsys.errors import InputError
 from rlsys.kinds import kind_classes
 from rlsys.runs.migration import READER_KEYS, hidden_alike, with_later_keys
 from rlsys.utils.functions import file_of, is_url, local_imports, split_spec
+from rlsys.utils.given_objects import PREFIX, function_digest
 from rlsys.utils.redaction import HIDDEN
 
 Identity = Mapping[str, Any]
@@ -32,7 +33,8 @@ RECORDED = ("started", "revisions", "reader", "eval_is_trained", "rows", "mendab
 DIGEST_DIGITS = 8  # of each row
 _MOST_MENDED = 0.05  # of a set's rows; with more it is another set
 
-_FUNCTION_KEYS = ("fn", "advantage", "surrogate", "tools")
+_HOW_A_JUDGE_IS_REACHED = ("base_url", "api_key", "concurrency", "retries")
+_FUNCTION_KEYS = ("fn", "agent", "advantage", "surrogate", "tools")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class Parent:
     step: int
     drawn: int  # the prompts that lie behind, in the new run's order
     first_version: int  # no batch is generated with older weights
+    owed: Sequence[int] = ()  # the positions in that order of its first prompts, where a streaming parent left gaps
+
+    def position(self, count: int) -> int:
+        """Returns the position in the order of the data of the prompt that the new run draws after `count` others."""
+        return self.owed[count] if 0 <= count < len(self.owed) else self.drawn + count
 
     @classmethod
     def of(cls, identity: Identity) -> Self | None:
@@ -62,6 +69,12 @@ def run_identity(config: Config, contents: Mapping[str, str | None]) -> dict[str
             value = value_at(public, key)
         if not option.metadata["may_change"]:
             identity[key] = value
+    for index, reward in enumerate(config.rewards):
+        if reward.fn == "judge":
+            key = f"rewards[{index}].args"
+            identity[key] = {
+                name: value for name, value in identity[key].items() if name not in _HOW_A_JUDGE_IS_REACHED
+            }
     if config.optimizer.decay != "constant":
         identity["run.steps"] = config.run.steps
     identity |= {key: {"content": fingerprint} for key, fingerprint in contents.items()}
@@ -85,8 +98,9 @@ def mendable_inputs(config: Config, salt: str) -> dict[str, dict[str, str]]:
         kept_in = credentials if secret.is_credential else mendable
         kept_in[f"the value of {secret.place}"] = _secret_digest(str(secret.value), salt)
     for index, reward in enumerate(config.rewards):
-        if is_url(reward.fn):
-            address = reward.fn.partition("?")[0].rpartition("@")[2].rpartition("://")[2]
+        url = str(reward.args.get("base_url")) if reward.fn == "judge" else reward.fn
+        if is_url(url):
+            address = url.partition("?")[0].rpartition("@")[2].rpartition("://")[2]
             mendable.pop(f"the value of rewards[{index}].fn", None)
             mendable[f"the server of rewards[{index}]"] = _secret_digest(address, salt)
     if config.eval.pass_at:
@@ -143,6 +157,18 @@ def accepted_edits(stored: Identity, current: Identity) -> list[str]:
     return edits + _changed(stored, current, "mendable")
 
 
+def has_other_episodes(stored: Identity, current: Identity, config: Config) -> bool:
+    """Returns whether the job in `config` would play its episodes otherwise than the `stored` run did."""
+    specs = [spec for spec in (config.env.agent, config.env.fn, *config.env.tools) if spec]
+    of_env = ("the value of env.", *(f"the code of {_without_location(spec)} " for spec in specs))
+    return (
+        bool(differences(stored, current))
+        or stored.get("parent") != current.get("parent")
+        or stored.get("rows", {}).get("data.train") != current.get("rows", {}).get("data.train")
+        or any(change.startswith(of_env) for change in _changed(stored, current, "mendable"))
+    )
+
+
 def has_other_evaluation(stored: Identity, current: Identity) -> bool:
     """Returns whether `data.eval` has been replaced, added or removed, as against mended."""
     if stored.get("rows") and current.get("rows"):
@@ -189,6 +215,9 @@ def _compare_set(stored: Identity, current: Identity, key: str, *, same_use: boo
     now = current["rows"].get(key, {"size": 0, "used": 0})
     if before == now:
         return _SetChange()
+    if before.get("sources") != now.get("sources"):
+        spelled = (", ".join(rows.get("sources", ["one path"])) for rows in (before, now))
+        return _SetChange("it had {}, and now has {}".format(*spelled), is_another=True)
     use = f"{before['used']:,} rows were used, and now {now['used']:,}" if before["used"] != now["used"] else ""
     if before["size"] != now["size"] or (use and same_use):
         return _SetChange(use or f"it had {before['size']:,} rows, and now has {now['size']:,}", is_another=True)
@@ -220,6 +249,8 @@ def _without_location(spec: str) -> str:
 
 def _code_digest(spec: str) -> str:
     """Returns a digest of a function's file and the local modules that it imports, or of a loaded module's file."""
+    if spec.startswith(PREFIX):
+        return function_digest(spec)
     if file := file_of(spec):
         files = local_imports(file) if file.is_file() else []
     else:

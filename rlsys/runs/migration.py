@@ -35,7 +35,8 @@ def with_later_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
     has_critic = stored.get("algorithm.advantage") == "gae"
     value_lr = _DEFAULTS_OF_0_1["value_lr"] if has_critic else None
     experts = False if stored.get("lora.rank") else None
-    return {"algorithm.value_lr": value_lr, REFERENCE_KEY: {"content": None}, "lora.experts": experts, **stored}
+    later = {"algorithm.value_lr": value_lr, REFERENCE_KEY: {"content": None}, "lora.experts": experts}
+    return {**later, "sync.streaming": False, "lora.start": {"content": None}, **stored}
 
 
 def with_lora_experts(config: Config, continued: Mapping[str, Any]) -> Config:
@@ -79,6 +80,8 @@ def is_from_older_reader(stored: Mapping[str, Any], config_file: Path, config: C
     Those fingerprints cannot be made again, so the files' names and dates, and the settings in `config_file`, decide.
     """
     if stored.get("reader", 1) == READER_VERSION or _read_episodes(stored) or not config_file.exists():
+        return False
+    if not isinstance(config.data.train, str):
         return False
     current = asdict(config.data)
     for key, value in yaml.safe_load(config_file.read_bytes())["data"].items():

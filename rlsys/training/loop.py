@@ -1,27 +1,28 @@
 """The training loop."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from rlsys.cluster.learners import Learners
 from rlsys.cluster.remote import for_step
+from rlsys.cluster.schedule import Schedule
 from rlsys.cluster.workers import Workers
-from rlsys.reporting.metrics import batch_metrics, eval_metrics
+from rlsys.reporting.metrics import batch_metrics
 from rlsys.reporting.progress import STOP_GRACE_SECONDS
 from rlsys.reporting.recorder import Recorder
-from rlsys.runs.best import best_metric, is_new_best
 from rlsys.runs.checkpoints import Checkpoint
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.logs import METRICS
+from rlsys.runs.mirror import Uploader
 from rlsys.training.collection import Collector, demonstrate
 from rlsys.training.evaluation import Evaluator
+from rlsys.training.finishing import EarlyFinish
 from rlsys.training.plan import Plan
-from rlsys.training.schedule import Schedule
-from rlsys.trajectory import Batch
+from rlsys.training.saving import Saver
+from rlsys.training.sources import BatchSource, ScheduledBatches
+from rlsys.training.streaming import StreamedBatches
 from rlsys.utils.timing import Stopwatch
-from rlsys.utils.waiting import Abandoned, as_long_as, cancel
+from rlsys.utils.waiting import Abandoned, as_long_as
 
 T = TypeVar("T")
 
@@ -29,64 +30,114 @@ T = TypeVar("T")
 class Loop:
     """Batch b is trained by version b of the weights, in step b + 1."""
 
-    def __init__(self, plan: Plan, workers: Workers, folder: RunFolder, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        workers: Workers,
+        learners: Learners,
+        folder: RunFolder,
+        recorder: Recorder,
+        uploader: Uploader | None,
+        should_stop: Callable[[], bool],
+        early_finish: EarlyFinish,
+    ) -> None:
+        self._early_finish = early_finish
+        self._should_stop = should_stop
         self._plan = plan
-        self._folder = folder
         self._recorder = recorder
         self._workers = workers
         self._progress = workers.monitor.progress
         self._run = plan.config.run
         self._schedule = Schedule.of(plan.config, plan.parent)
-        self._collector = Collector(plan, workers)
-        self._learners = Learners(plan.config, workers.ranks)
-        self._weights = self._learners.weights
-        self._evaluator = Evaluator(plan, workers)
-        self._in_flight: dict[int, asyncio.Task[Batch]] = {}
+        self._collector = collector = Collector(plan, workers, folder.journal)
+        self._learners = learners
+        self._saver = Saver(plan.config, folder, learners, self._progress, uploader)
+        self._evaluator = Evaluator(plan, workers, folder.journal)
+        self._batches: BatchSource
+        if plan.config.sync.streaming:
+            self._batches = StreamedBatches(
+                plan.config, workers, collector, self._learners.weights, folder.journal, should_stop
+            )
+        else:
+            self._batches = ScheduledBatches(plan.config, self._schedule, workers, collector, self._learners.weights)
 
-    async def run(self, resumed: Checkpoint | None, should_stop: Callable[[], bool]) -> int:
-        """Trains up to `run.steps`, or until `should_stop`. Returns the step that it reached, which is saved."""
-        step = saved = await self._start(resumed)
+    async def run(self, resumed: Checkpoint | None) -> int:
+        """Trains until the run finishes, or `should_stop`. Returns the step that it reached, which is saved."""
         try:
-            while step < self._run.steps:
+            step = await self._train(resumed)
+            await self._saver.finish_checkpoint()
+        except Exception:
+            await self._saver.salvage_checkpoint()
+            raise
+        finally:
+            await self._saver.close()
+        if step == self._run.steps or self._early_finish.reason:
+            await self._saver.export_last(step)
+        return step
+
+    async def _train(self, resumed: Checkpoint | None) -> int:
+        step = saved = resumed.step if resumed else 0
+        try:
+            await self._start(resumed)
+            while step < self._run.steps and not self._early_finish.reason:
                 with for_step(step + 1):
-                    await self._step(step + 1)
+                    row = await self._step(step + 1)
                     step += 1
-                    stopping = should_stop()
+                    await self._conclude(row)
+                    stopping = self._should_stop() or self._early_finish.reason
                     if stopping or self._run.due(step, self._run.checkpoint_every):
                         saved = await self._save(step)
-                self._recorder.track()  # after saving, which no tracker may hold up
                 if stopping:
                     break
         except Abandoned:  # the next batch did not come
             if step > saved:
                 await self._save(step)
         finally:
-            await cancel(*self._in_flight.values())
-        if step == self._run.steps:
-            with self._progress.phase("export", step):
-                await self._learners.export(self._folder.checkpoints.open(step).path, self._folder.model)
-            self._folder.mark_exported(step)
+            await self._batches.close()
         return step
 
-    async def _step(self, step: int) -> None:
-        """Trains batch `step - 1`, evaluates if that is due, and logs the step."""
+    async def _step(self, step: int) -> dict[str, Any]:
+        """Trains batch `step - 1`, and evaluates if that is due. Returns the step's row of metrics."""
         watch = Stopwatch()
+        self._collector.watch.lap()
+        self._learners.weights.new_bytes()
         with watch.phase("step"), self._progress.phase("step", step):
-            await self._launch(step - 1)
             with watch.phase("wait"):
-                batch = await self._from_pools(self._in_flight.pop(step - 1))
+                batch = await self._from_pools(self._batches.take(step - 1))
+            retired = self._collector.retirement.record(step - 1, batch)
             with watch.phase("learn"):
                 learned, advantages = await self._learners.train(batch)
             with watch.phase("publish"):
-                await self._weights.keep_only(self._schedule.needed(step))
+                await self._batches.publish(step)
+        if not self._schedule.supervised:
+            busy = self._collector.watch.lap().get("busy", 0.0)
+            watch.seconds["rollout_idle"] = max(0.0, watch.seconds["step"] - busy)
+            learned["sync/bytes"] = self._learners.weights.new_bytes()
+            learned = batch_metrics(batch, step) | retired | learned
         self._recorder.batch(step, batch, advantages)
-        held_out = {}
+        held_out = await self._evaluate_unless_stalled(step, watch) if self._run.due(step, self._run.eval_every) else {}
+        return _row(step, learned | held_out, batch.seconds | watch.seconds)
+
+    async def _conclude(self, row: dict[str, Any]) -> None:
+        """Logs a step. If the run is to finish with it, it is first evaluated, as every last step is."""
+        step = row["step"]
         try:
-            if self._run.due(step, self._run.eval_every):
-                held_out = await self._evaluate(step, watch)
+            await self._early_finish.see(row)
+        except Exception:
+            self._log(row)
+            await self._save(step)  # a fault in a callback costs no training
+            raise
+        if self._early_finish.reason and "time/eval" not in row:
+            watch = Stopwatch()
+            row = row | _row(step, await self._evaluate_unless_stalled(step, watch), watch.seconds)
+        self._log(row)
+
+    async def _evaluate_unless_stalled(self, step: int, watch: Stopwatch) -> dict[str, Any]:
+        try:
+            return await self._evaluate(step, watch)
         except Abandoned:
             self._progress.emit("slow", f"step {step} is saved without its evaluation, as the job is to stop")
-        self._log(step, batch_metrics(batch, step) | learned | held_out, batch.seconds | watch.seconds)
+            return {}
 
     async def _from_pools(self, work: Awaitable[T]) -> T:
         """Returns the result of `work`. If it stalls in a job that is to stop, ends the pools and raises Abandoned.
@@ -96,70 +147,50 @@ class Loop:
         try:
             return await as_long_as(lambda: self._progress.is_worth_waiting(STOP_GRACE_SECONDS / 2), work)
         except Abandoned:
-            await cancel(*self._in_flight.values())
+            await self._batches.close()
             await self._workers.stop_pools()
             raise
 
-    async def _start(self, resumed: Checkpoint | None) -> int:
+    async def _start(self, resumed: Checkpoint | None) -> None:
         step = resumed.step if resumed else 0
         with self._progress.phase("start"):
             if resumed:
                 await self._learners.restore(resumed)
-            await self._weights.keep_only(self._schedule.needed(step))
+            self._collector.retirement.restore(resumed.driver if resumed else {})
+            self._batches.restore(step, resumed.driver if resumed else {})
+            await self._batches.publish(step)
         is_new = not (resumed and resumed.log_sizes[METRICS])  # a run with a parent begins at a checkpoint too
         if is_new and self._plan.held_out:
             watch = Stopwatch()
             with for_step(step):
-                self._log(step, await self._evaluate(step, watch), watch.seconds)
-            self._recorder.track()
-        return step
-
-    async def _launch(self, step: int) -> None:
-        """Starts every batch that the schedule lets run beside this step."""
-        for batch in self._schedule.startable(step, self._run.steps):
-            with for_step(batch + 1):
-                if self._schedule.supervised:
-                    self._in_flight[batch] = asyncio.create_task(self._collector.demonstrate(batch))
-                elif batch not in self._in_flight:
-                    weights = await self._weights.publish(self._schedule.version(batch))
-                    self._in_flight[batch] = asyncio.create_task(self._collector.collect(batch, weights))
+                row = _row(step, await self._evaluate(step, watch), watch.seconds)
+                self._log(row)
+                await self._early_finish.see(row)
+            self._early_finish.reason = None  # a run trains at least one step
 
     async def _evaluate(self, step: int, watch: Stopwatch) -> dict[str, Any]:
         if not self._plan.held_out:
             return {}
         with watch.phase("eval"), self._progress.phase("eval", step):
-            groups = await self._from_pools(self._evaluator.evaluate(await self._weights.publish(step), step))
-            with_targets = (prompt for prompt in self._plan.held_out if prompt.target is not None)
-            targets = [demonstrate(self._plan.config, prompt, step) for prompt in with_targets]
-            loss = {"eval/loss": await self._learners.loss(targets)} if targets else {}
+            weights = await self._batches.evaluated_weights(step)
+            groups, metrics = await self._from_pools(self._evaluator.evaluate(weights, step))
+            with_targets = [prompt for prompt in self._plan.held_out if prompt.target is not None]
+            if with_targets and (self._schedule.supervised or self._plan.config.algorithm.distills):
+                targets = [demonstrate(self._plan.config, prompt, step) for prompt in with_targets]
+                metrics["eval/loss"] = await self._learners.loss(targets)
             self._recorder.evaluation(step, groups)
-            metrics = eval_metrics(groups, self._plan.config.eval) | loss
-            await self._keep_best(step, metrics)
+            await self._saver.keep_best(step, metrics)
         return metrics
 
     async def _save(self, step: int) -> int:
-        with self._progress.phase("save", step), ExitStack() as stack:
-            checkpoint = stack.enter_context(self._folder.saving(step, self._run.keep_checkpoints))
-            await self._learners.save(checkpoint, self._schedule.needed(step))
-            await asyncio.to_thread(stack.pop_all().close)  # it waits for the disk, while workers need feeding
+        driver = self._batches.state() | self._collector.retirement.state()
+        await self._saver.begin_checkpoint(step, driver, self._schedule.needed(step))
         return step
 
-    async def _keep_best(self, step: int, metrics: dict[str, Any]) -> None:
-        """Exports the model of an evaluation that beats all before it."""
-        metric = best_metric(self._plan.config)
-        best = self._folder.best_evaluation()
-        if is_new_best(self._plan.config, metrics, best):
-            assert metric is not None
-            if step:
-                with self._progress.phase("export", step):
-                    await self._learners.export_current(self._folder.best)
-            self._folder.mark_best(metric, step, metrics[metric])
-        elif step and metric and best and not best["step"] and not self._folder.best.exists():
-            # The starting model is at hand anyway, so it is written only once training has failed to beat it.
-            with self._progress.phase("export", step):
-                await self._learners.export(None, self._folder.best)
-
-    def _log(self, step: int, metrics: dict[str, Any], seconds: dict[str, float]) -> None:
-        row = {"step": step} | metrics | {f"time/{phase}": seconds[phase] for phase in sorted(seconds)}
+    def _log(self, row: dict[str, Any]) -> None:
         self._workers.monitor.step(row)
         self._recorder.step(row, self._progress.status.seconds_left)
+
+
+def _row(step: int, metrics: dict[str, Any], seconds: dict[str, float]) -> dict[str, Any]:
+    return {"step": step} | metrics | {f"time/{phase}": seconds[phase] for phase in sorted(seconds)}

@@ -22,6 +22,8 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
     parent = plan.parent
     passes = (config.run.steps - (parent.step if parent else 0)) * config.data.prompts_per_step / len(plan.train)
     schedule = "offline" if sync.offline else f"interval {sync.interval}, offset {sync.offset}"
+    if sync.streaming:
+        schedule = f"streaming, with tokens up to {sync.offset} versions old"
     evaluated = "of those rows to evaluate" if plan.identity.get("eval_is_trained") else "held out"
     return {
         "model": f"{config.model.path}: {config.model.kind}, {plan.parameters / 1e6:,.1f}M parameters, "
@@ -29,14 +31,17 @@ def describe(plan: Plan, resources: Mapping[str, str], resume_step: int | None) 
         "prefixes": _prefixes(config),
         **({"from": f"step {parent.step} of {parent.run}, with its optimiser's state"} if parent else {}),
         **({"LoRA": f"rank {config.lora.rank}, {plan.published:,} parameters"} if config.lora.rank else {}),
+        **({"adapter": f"goes on from {config.lora.start}"} if config.lora.start else {}),
         "data": f"{len(plan.train):,} prompts to train, {len(plan.held_out):,} {evaluated}, "
         f"of up to {plan.longest:,} tokens",
         **plan.notes,
-        "rewards": " + ".join(f"{reward.weight:g} x {reward.name}" for reward in config.rewards) or "none",
+        "rewards": " + ".join(f"{reward.weight:g} x {reward.name}" for reward in config.rewards if not reward.source)
+        or "none",
+        **{f"rewards ({name})": _own_rewards(config, name) for reward in config.rewards if (name := reward.source)},
         "batch": _batch(plan),
         "algorithm": f"{algorithm.name}: advantage {algorithm.advantage}, surrogate {algorithm.surrogate}, "
         + (f"{reference.beta:g} x {reference.divergence}" if reference.beta else "no reference"),
-        **({"reference": reference.model or "the weights of model.path"} if reference.beta else {}),
+        **({"reference": _reference(config)} if reference.beta else {}),
         "steps": f"{config.run.steps} ({passes:.2g} passes over the data), lr {config.optimizer.lr:g}, {schedule}, "
         f"ZeRO stage {config.cluster.learner.zero_stage}",
         **resources,
@@ -65,6 +70,16 @@ def first_prompt(plan: Plan) -> dict[str, str]:
     return facts | {"end tokens": " ".join(tokenizer.end_tokens) or "none"}
 
 
+def _own_rewards(config: Config, source: str) -> str:
+    own = (reward for reward in config.rewards if config.scores_source(reward, source))
+    return " + ".join(f"{reward.weight:g} x {reward.name}" for reward in own)
+
+
+def _reference(config: Config) -> str:
+    where = ", on the learners" if config.reference_on_learners else ""
+    return (config.algorithm.reference.model or "the weights of model.path") + where
+
+
 def _prefixes(config: Config) -> str:
     """Returns which path the model's layers allow. Each worker confirms it with the weights, and says if it cannot."""
     language = empty_model(config).get_decoder()
@@ -88,6 +103,7 @@ def _warning(config: Config) -> dict[str, str]:
     algorithm = config.algorithm
     rollout = config.rollout
     idle = {
+        "sync.streaming overlaps nothing while sync.offset is 0": config.sync.streaming and not config.sync.offset,
         "rollout.top_p and top_k do nothing to a search": rollout.searches and (rollout.top_p < 1 or rollout.top_k),
         "rollout.cache_gb does nothing to vLLM": rollout.engine == "vllm" and rollout.cache_gb != "auto",
         "algorithm.reference.divergence does nothing while reference.beta is 0": (

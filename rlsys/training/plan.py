@@ -3,27 +3,34 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
-from rlsys.cluster.roles import ROLES
+import torch
+
+from rlsys.cluster.roles import needed_roles
+from rlsys.config.adapters import ADAPTER_WEIGHTS, read_adapter
 from rlsys.config.algorithm import REFERENCE_KEY
 from rlsys.config.checks import check_config
 from rlsys.config.schema import Config
 from rlsys.data.dataset import Dataset
-from rlsys.errors import blaming, renaming_key
+from rlsys.errors import InputError, blaming, renaming_key
 from rlsys.kinds import detect_kind
 from rlsys.learner.algorithm import Algorithm
+from rlsys.model.hollow import HollowPolicy
 from rlsys.model.loading import empty_policy
+from rlsys.reporting.metric_names import check_metric_names
 from rlsys.rewards.answer_checks import check_answers
 from rlsys.rewards.function import Reward, load_rewards
 from rlsys.rewards.totals import with_pass_of
 from rlsys.rewards.trial import trial_inputs
-from rlsys.rollout.agents.dialogues import check_environment
+from rlsys.rollout.agents.worker import check_episodes
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.forks import continued_run, fork_identity, with_inherited_reference
 from rlsys.runs.identity import Parent, accepted_edits, differences, mendable_inputs, run_identity
 from rlsys.runs.migration import READER_VERSION, with_lora_experts, with_stored_defaults
 from rlsys.trajectory import Prompt
+from rlsys.utils.files import files_fingerprint
 from rlsys.utils.model_files import (
     hub_commit,
     locate_model,
@@ -47,7 +54,8 @@ class Plan:
     reward_context: Any = None  # as in `Dataset`
     notes: Mapping[str, str] = field(default_factory=dict)
     longest: int = 0  # tokens in a prompt, of those that are in memory
-    async_rewards: tuple[int, ...] = ()  # by index
+    batched_rewards: tuple[int, ...] = ()  # the indices of those that gain from many groups at once
+    source_sizes: Sequence[int] = ()  # as in `Dataset`
 
     @property
     def eval_is_trained(self) -> bool:
@@ -62,8 +70,7 @@ class Plan:
     @property
     def roles(self) -> tuple[str, ...]:
         """The roles that training starts."""
-        generates = bool(self.held_out) or not self.config.algorithm.supervised
-        return tuple(name for name, role in ROLES.items() if role.is_needed(self.config, generates))
+        return needed_roles(self.config, evaluates=bool(self.held_out))
 
 
 def make_plan(config: Config) -> Plan:
@@ -83,6 +90,7 @@ def make_plan(config: Config) -> Plan:
     folder = config.model.folder()
     config = replace(config, model=replace(config.model, kind=detect_kind(config, folder)))
     check_config(config)
+    check_metric_names(config)
     rewards = load_rewards(config)
     Algorithm(config).try_user_functions()
     # A resumed run keeps the time of its first start, so that its prompts stay the same.
@@ -90,7 +98,11 @@ def make_plan(config: Config) -> Plan:
     parameters = parameter_counts(folder).total()
     data = config.kind.load_data(datetime.fromisoformat(started))
     _check_reference(data.config)
-    fingerprints: dict[str, str | None] = {**data.fingerprints, REFERENCE_KEY: None}
+    fingerprints: dict[str, str | None] = {
+        **data.fingerprints,
+        REFERENCE_KEY: None,
+        "lora.start": _adapter_fingerprint(config),
+    }
     for key, files in models.items():
         fingerprints |= model_fingerprints(files, key)
     identity = run_identity(data.config, fingerprints)
@@ -111,14 +123,15 @@ def make_plan(config: Config) -> Plan:
     return Plan(
         data.config,
         data.train,
-        data.held_out,
+        [replace(prompt, row=row) for row, prompt in enumerate(data.held_out)],
         parameters,
         published,
         identity,
         data.reward_context,
         notes,
         longest=max(len(prompt.tokens) for prompt in (*data.sample, *data.held_out)),
-        async_rewards=tuple(index for index, reward in enumerate(rewards) if reward.is_async),
+        batched_rewards=tuple(index for index, reward in enumerate(rewards) if reward.takes_batches),
+        source_sizes=data.source_sizes,
     )
 
 
@@ -127,6 +140,17 @@ def _models(config: Config) -> dict[str, str]:
     judges = {f"rewards[{index}].model": reward.model for index, reward in enumerate(config.rewards) if reward.model}
     reference = config.algorithm.reference.model
     return {"model.path": config.model.path} | ({REFERENCE_KEY: reference} if reference else {}) | judges
+
+
+def _adapter_fingerprint(config: Config) -> str | None:
+    """Returns the fingerprint of the adapter that the job starts from. Raises InputError unless it fits the model."""
+    if not config.lora.start:
+        return None
+    _, own = read_adapter(Path(config.lora.start), "lora.start")
+    if (config.lora.rank, config.lora.alpha) != (own.rank, own.alpha):
+        raise InputError(f"lora.start: has rank {own.rank} and alpha {own.alpha:g}; leave lora.rank and lora.alpha out")
+    HollowPolicy(config, torch.float32)
+    return files_fingerprint([Path(config.lora.start, ADAPTER_WEIGHTS)])
 
 
 def _check_reference(config: Config) -> None:
@@ -153,15 +177,19 @@ def _check_scoring(
     """Checks that environment and rewards can be called for the rows, and their answers read. Returns notes."""
     notes = {}
     scored = {"train": [] if config.algorithm.supervised else data.sample, "eval": data.held_out}
-    for split, prompts in scored.items():
+    by_source = ((which, source) for which in scored for source in config.data.sources(which))
+    for which, source in by_source:
+        prompts = [prompt for prompt in scored[which] if prompt.source == source.name]
         if not prompts:
             continue
-        key = f"data.{split}"
-        check_environment(config, prompts[0])
-        for reward in rewards:
-            reward.check(trial_inputs(config, prompts[0], data.reward_context), f"{key}: {getattr(config.data, split)}")
+        key = f"data.{which}"
+        named = f"{key} ({source.name})" if source.name else key
+        check_episodes(config, prompts[0])
+        for settings, reward in zip(config.rewards, rewards, strict=True):
+            if config.scores_source(settings, source.name):
+                reward.check(trial_inputs(config, prompts[0], data.reward_context), f"{named}: {source.path}")
         # A run that an earlier release began may have rows that are refused today.
         is_resumed = bool(binding) and binding.get(key, identity[key]) == identity[key]
-        if not is_resumed and (note := check_answers(config, prompts, key)):
-            notes[f"answers of {key}"] = note
+        if not is_resumed and (note := check_answers(config.for_source(which, source), prompts, named)):
+            notes[f"answers of {named}"] = note
     return notes

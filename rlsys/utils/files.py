@@ -47,9 +47,14 @@ def read_text(path: Path) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Writes a UTF-8 file atomically, and flushes it to disk."""
+    """Writes a UTF-8 file, as `write_bytes` does."""
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Writes a file atomically, and flushes it to disk."""
     partial = partial_name(path)
-    partial.write_text(text, encoding="utf-8")
+    partial.write_bytes(content)
     sync(partial)
     partial.replace(path)
     sync(path.parent)
@@ -172,3 +177,8 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def cache_home() -> Path:
+    """Returns the folder in which rlsys keeps what it could make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlsys"

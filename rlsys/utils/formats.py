@@ -12,6 +12,9 @@ WORLD_FORMAT = 1
 INTERLEAVED_FORMAT = 1
 CODEC_FORMAT = 1
 STATUS_FORMAT = 1
+IMPORT_FORMAT = 1
+JOURNAL_FORMAT = 1
+MIRROR_FORMAT = 1
 CACHE_FORMAT = 2  # part of each cached file's name, so another format is a miss
 
 

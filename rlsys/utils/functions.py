@@ -1,4 +1,4 @@
-"""Users' functions, named in the config as `file.py:function` or `module:function`."""
+"""Users' functions, named in the config as `file.py:function` or `module:function`, or given as objects."""
 
 import ast
 import hashlib
@@ -14,9 +14,12 @@ from types import ModuleType
 from typing import Any
 
 from rlsys.errors import InputError
-from rlsys.utils.text import one_line
+from rlsys.utils.given_objects import PREFIX, given_object
+from rlsys.utils.redaction import redact
+from rlsys.utils.text import one_line, printable
 
 _LARGEST_FLOAT32 = 3.4e38
+_MOST_TRACEBACK_CHARACTERS = 8000
 
 
 def is_url(spec: str) -> bool:
@@ -28,6 +31,12 @@ def is_function_spec(spec: str) -> bool:
     """Returns whether a spec has the form `file.py`, `file.py:function` or `module:function`."""
     source, name = split_spec(spec)
     return bool(source) and (name.isidentifier() or spec == source) and not is_url(spec)
+
+
+def names_rows_function(path: str) -> bool:
+    """Returns whether the `path` of some data is a function or an object, as against a file or a hub name."""
+    is_module = is_function_spec(path) and "/" not in path and not Path(path).exists()
+    return is_module or file_of(path) is not None
 
 
 def split_spec(spec: str) -> tuple[str, str]:
@@ -42,8 +51,15 @@ def file_of(spec: str) -> Path | None:
     return Path(source) if source.endswith(".py") else None
 
 
-def load_function(spec: str, key: str, usual_names: Sequence[str] = ()) -> Callable[..., Any]:
-    """Returns the function of `spec`; of a bare file, the first of `usual_names`. Errors name the config `key`."""
+def load_function(
+    spec: str, key: str, usual_names: Sequence[str] = (), also: Callable[[Any], bool] = callable
+) -> Callable[..., Any]:
+    """Returns the function of `spec`; of a bare file, the first of `usual_names`. Errors name the config `key`.
+
+    It may be any other value for which `also` holds.
+    """
+    if spec.startswith(PREFIX):
+        return given_object(spec, key)
     source, name = split_spec(spec)
     file = file_of(spec)
     if file is not None and not file.is_file():
@@ -56,8 +72,9 @@ def load_function(spec: str, key: str, usual_names: Sequence[str] = ()) -> Calla
         cause = f"{type(error).__name__}: {one_line(str(error))}"
         raise InputError(f"{key}: importing {source} failed with {cause}") from error
     names = [name] if name else usual_names
-    for function in (getattr(module, candidate, None) for candidate in names):
-        if callable(function):
+    for candidate in names:
+        function: Any = getattr(module, candidate, None)
+        if callable(function) or also(function):
             return function
     hint = "" if name else f"; name one, as in {Path(source).name}:function"
     raise InputError(f"{key}: {source} has no function {' or '.join(map(repr, names)) or 'named'}{hint}")
@@ -78,6 +95,19 @@ def describe_exception(error: BaseException) -> str:
     except Exception as unprintable:
         message = f"(its message raised {type(unprintable).__name__})"
     return f"raised {type(error).__name__}: {message} ({frame.filename}:{frame.lineno})"
+
+
+def explain_exception(error: BaseException) -> tuple[str, str, str]:
+    """Returns an exception as one line, as what all of the same cause have in common, and as its traceback."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    kind = f"{type(error).__name__} at {frame.filename}:{frame.lineno}"
+    return describe_exception(error), kind, traceback_text(traceback.format_exception(error))
+
+
+def traceback_text(lines: Iterable[str]) -> str:
+    """Returns the end of a formatted traceback, safe to store and to show."""
+    text = redact("".join(lines))[-_MOST_TRACEBACK_CHARACTERS:]
+    return "\n".join(map(printable, text.splitlines()))
 
 
 def is_reward(value: Any) -> bool:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _CONFIG = "config.json"
-_WEIGHTS = "model.safetensors"
+WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 _EXTRA_WEIGHTS = ("bits.safetensors", "instruction.safetensors")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -82,6 +82,21 @@ def locate_model(path: str, key: str = "model.path", revisions: Mapping[str, str
         raise InputError(f"{key}: {path} has no {missing}")
     _refuse_quantised_config(folder / _CONFIG, path, key)
     return folder
+
+
+def locate_config(path: str, key: str, revisions: Mapping[str, str]) -> Path:
+    """Does as `locate_model`, for a folder that need hold only the model's config.json."""
+    if not Path(path).is_dir():
+        _require_hub_name(path, key)
+    file = (
+        Path(path, _CONFIG)
+        if Path(path).is_dir()
+        else fetch_file(path, _CONFIG, key, revisions.get(path), required=True)
+    )
+    if file is None or not file.is_file():
+        raise InputError(f"{key}: {path} has no {_CONFIG}")
+    _refuse_quantised_config(file, path, key)
+    return file.parent
 
 
 def hub_commit(path: str, key: str, revisions: Mapping[str, str]) -> str | None:
@@ -150,13 +165,8 @@ def model_fingerprints(folder: Path, key: str) -> dict[str, str]:
 def _cached(name: str, key: str, revision: str | None) -> Path | None:
     """Returns the model's folder in the hub's cache, if all that a job needs of it is there."""
     from huggingface_hub import try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError
-    from huggingface_hub.utils import validate_repo_id
 
-    try:
-        validate_repo_id(name)
-    except HFValidationError:
-        raise InputError(f"{key}: no folder {name}") from None
+    _require_hub_name(name, key)
     config = try_to_load_from_cache(name, _CONFIG, revision=revision)
     if not isinstance(config, str):
         return None
@@ -169,6 +179,16 @@ def _cached(name: str, key: str, revision: str | None) -> Path | None:
     return None if _missing(folder) or lacks_tokenizer or lacks_processor else folder
 
 
+def _require_hub_name(name: str, key: str) -> None:
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        raise InputError(f"{key}: no folder {name}") from None
+
+
 def _download(name: str, key: str, revision: str | None) -> Path:
     """Fetches one commit's files, and returns their folder. Weights come last, so a partial copy never looks whole."""
     config = fetch_file(name, _CONFIG, key, revision, required=True)
@@ -178,7 +198,7 @@ def _download(name: str, key: str, revision: str | None) -> Path:
     commit = folder.name
     for file in _OPTIONAL_FILES:
         fetch_file(name, file, key, commit)
-    if not fetch_file(name, _WEIGHTS, key, commit) and fetch_file(name, WEIGHT_INDEX, key, commit):
+    if not fetch_file(name, WEIGHTS, key, commit) and fetch_file(name, WEIGHT_INDEX, key, commit):
         for shard in _weight_files(folder):
             fetch_file(name, shard.relative_to(folder).as_posix(), key, commit, required=True)
     return folder
@@ -231,7 +251,7 @@ def _causes(error: BaseException | None) -> Iterator[Any]:
 def _weight_files(folder: Path) -> list[Path]:
     index = folder / WEIGHT_INDEX
     if not index.is_file():
-        return [folder / _WEIGHTS]
+        return [folder / WEIGHTS]
     try:
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
     except (ValueError, KeyError) as error:
@@ -242,7 +262,9 @@ def _missing(folder: Path) -> str | None:
     """Returns the name of the first file that the model lacks, with a hint where there is one, or None."""
     for file in [folder / _CONFIG, *_weight_files(folder)]:
         if not file.is_file() and (folder / "adapter_config.json").exists():
-            return f"{file.name}: it is an adapter, which `rlsys export --merge` or peft makes into a model"
+            return (
+                f"{file.name}: it is an adapter, which only `model.path` can be; `rlsys export --merge` makes a model"
+            )
         if not file.is_file():
-            return file.name + (" (pickled weights are not read)" if file.name == _WEIGHTS else "")
+            return file.name + (" (pickled weights are not read)" if file.name == WEIGHTS else "")
     return None

@@ -12,6 +12,7 @@ HIDDEN = "<secret>"
 
 class _Filter:
     secrets: frozenset[str] = frozenset()
+    shapes: frozenset[str] = frozenset()  # regular expressions
     pattern: re.Pattern[str] | None = None
 
 
@@ -25,7 +26,14 @@ def set_secrets(secrets: Iterable[str]) -> None:
     _Filter.secrets = frozenset(secrets)
     spellings = {spelling for secret in _Filter.secrets for spelling in _spellings(secret)}
     longest_first = sorted(spellings, key=len, reverse=True)
-    _Filter.pattern = re.compile("|".join(map(re.escape, longest_first))) if spellings else None
+    alternatives = [*_Filter.shapes, *map(re.escape, longest_first)]
+    _Filter.pattern = re.compile("|".join(alternatives)) if alternatives else None
+
+
+def hide_matches(shape: str) -> None:
+    """Has `redact` hide whatever matches this regular expression, for the rest of the process's life."""
+    _Filter.shapes |= {shape}
+    set_secrets(_Filter.secrets)
 
 
 def redact(value: Any) -> Any:

@@ -13,6 +13,8 @@ class Stream(IntEnum):
     SAMPLING = 3
     EVALUATION = 4
     ADVANTAGE = 5
+    ROWS = 6
+    SUBSTITUTE = 7
 
 
 def stream_seed(seed: int, stream: Stream, *place: int) -> int:

@@ -14,6 +14,16 @@ class Stopwatch:
         self._active_tasks: Counter[str] = Counter()
         self._started: dict[str, float] = {}
 
+    def lap(self) -> dict[str, float]:
+        """Returns the seconds by phase since the last lap, with those of the phases that are still running."""
+        now = time.perf_counter()
+        seconds = self.seconds
+        self.seconds = {}
+        for name, started in self._started.items():
+            seconds[name] = seconds.get(name, 0.0) + now - started
+            self._started[name] = now
+        return seconds
+
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Counts the time spent in the block towards `seconds[name]`."""

@@ -1,12 +1,16 @@
 """Waiting for calls, which may be async, and may never return."""
 
 import asyncio
+import ctypes
 import inspect
+import sys
 import threading
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from queue import SimpleQueue
+from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +21,10 @@ _thread_state = threading.local()
 
 class CallTimeout(Exception):
     """A user's function has run past its time limit."""
+
+
+class Interrupted(BaseException):
+    """Raised in a user's function that has to end. It is no Exception, so that a loop of retries lets it pass."""
 
 
 class Abandoned(Exception):
@@ -35,6 +43,13 @@ async def together(*calls: Awaitable[T]) -> list[T]:
         return await asyncio.gather(*tasks)
     finally:
         await cancel(*tasks)
+
+
+async def to_their_ends(*calls: Awaitable[T]) -> list[T]:
+    """Returns the results of concurrent calls. It raises the first one's error only after all have ended."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]
 
 
 async def as_long_as(condition: Callable[[], bool], work: Awaitable[T]) -> T:
@@ -98,7 +113,9 @@ class DedicatedThread:
 
     def __init__(self) -> None:
         self._calls = SimpleQueue[Callable[[], None] | None]()
-        threading.Thread(target=self._work, daemon=True).start()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
 
     def start(self, call: Callable[[], None]) -> None:
         """Queues a call to run on the thread, and returns at once."""
@@ -108,7 +125,39 @@ class DedicatedThread:
         """Lets the thread end after the calls that are queued. It does not wait for them."""
         self._calls.put(None)
 
+    def frames(self) -> list[FrameType]:
+        """Returns where the thread is, the outermost call first, and then where each of its asyncio tasks waits."""
+        innermost = sys._current_frames().get(self._thread.ident or 0)
+        frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+        for task in asyncio.all_tasks(self._loop) if self._loop else ():
+            coroutine: Any = task.get_coro()
+            while frame := getattr(coroutine, "cr_frame", None):
+                frames.append(frame)
+                coroutine = coroutine.cr_await
+        return frames
+
+    def cancel_tasks(self) -> None:
+        """Cancels the asyncio tasks of the call that is running, if it has any."""
+        if (loop := self._loop) and loop.is_running():
+            for task in asyncio.all_tasks(loop):
+                loop.call_soon_threadsafe(task.cancel)
+
+    def interrupt(self) -> None:
+        """Raises Interrupted in the thread, as soon as that runs Python code again."""
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(Interrupted)
+        )
+
+    def _new_loop(self) -> asyncio.AbstractEventLoop:
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        return self._loop
+
     def _work(self) -> None:
-        with closing(asyncio.Runner()) as _thread_state.runner:  # which opens its loop when it is first used
-            for call in iter(self._calls.get, None):
-                call()
+        # The runner opens its loop when it is first used.
+        with closing(asyncio.Runner(loop_factory=self._new_loop)) as _thread_state.runner:
+            while True:
+                with suppress(Interrupted):  # which may come just after the call that it was meant for
+                    for call in iter(self._calls.get, None):
+                        call()
+                    return

@@ -89,7 +89,7 @@ def test_a_broken_model_folder_is_named(job, model, capsys, tmp_path, damage, ca
 @pytest.mark.ray
 def test_other_commands_refuse_what_they_cannot_do(job, capsys, tmp_path):
     for arguments, cause in [
-        (["train", "no-such-recipe"], "nor a shipped recipe (futureworlds, "),
+        (["train", "no-such-recipe"], "nor a shipped recipe (agent, distill, "),
         (["eval", job], "data.eval: is required"),
         (["eval", job, "--step", "3", "data.eval=${data.train}"], "holds no run"),
         (["export", str(tmp_path), str(tmp_path / "out")], "is not a run folder"),

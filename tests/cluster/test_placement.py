@@ -2,8 +2,8 @@ import pytest
 
 from rlsys import InputError
 from rlsys.cluster.placement import Node, check_store, most_gpus, place, rescale
+from rlsys.cluster.schedule import store_bytes
 from rlsys.cluster.work_units import rollout_calls, unit_size
-from rlsys.training.schedule import store_bytes
 from tests import games
 
 ROLES = ("learner", "rollout", "reference", "reward")
@@ -144,4 +144,34 @@ def test_work_units(configure):
     assert unit_size(configure("rollout.units_per_worker=1"), 3, 8, 4) == 3
     assert unit_size(configure("rollout.max_sequences=10"), 1, 99, 4) == 10  # it fills the engine several times
     episodes = configure("rollout.max_sequences=32", f"env.fn={games.__file__}:Chatter")
-    assert (rollout_calls(configure()), rollout_calls(episodes), unit_size(episodes, 1, 99, 4)) == (1, 4, 2)
+    assert (rollout_calls(configure()), rollout_calls(episodes), unit_size(episodes, 1, 99, 4)) == (1, 32, 16)
+
+
+STREAMING = "sync={streaming: true, offset: 2}"
+
+
+@pytest.mark.parametrize(
+    ("count", "override"),
+    [(1, "cluster.colocate=auto"), (1, "cluster.colocate=false"), (4, "cluster.learner.workers=4")],
+)
+def test_streaming_is_refused_where_rollout_would_get_the_learners_gpu(configure, count, override):
+    with pytest.raises(InputError, match=r"sync\.streaming: rollout and learner would share a GPU"):
+        gpu_shares(configure(STREAMING, override), Node(8, count))
+    assert gpu_shares(configure(STREAMING, override), Node(8, count + 2))[:2] == [1, 1]
+    assert place(configure(STREAMING), ["rollout", "reward"], [Node(8, 1)])["rollout"].gpus == 1  # `rlsys eval`
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("cluster.colocate=true", "would share a GPU"),
+        ("cluster={learner: {gpus: 0.5}, rollout: {gpus: 0.5}}", "would share a GPU"),
+        ("sync.interval=2", "sync.interval: has no meaning with sync.streaming"),
+        ("sync.offline=true", "sync.offline: has no meaning with sync.streaming"),
+        ("rollout.proposer=beam", "the proposer beam has none"),
+        ("algorithm.name=sft", "no meaning in supervised training"),
+    ],
+)
+def test_what_streaming_cannot_do_is_refused_on_any_machine(configure, override, message):
+    with pytest.raises(InputError, match=message):
+        configure(STREAMING, override)

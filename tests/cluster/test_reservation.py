@@ -11,11 +11,11 @@ from rlsys import RunError
 from rlsys.cluster.actors import Actor
 from rlsys.cluster.connection import cluster_nodes, connect
 from rlsys.cluster.placement import Node, has_room, job_bundles, place
-from rlsys.cluster.pool import Label
 from rlsys.cluster.queue import Ticket
 from rlsys.cluster.remote import remote_call
 from rlsys.cluster.reservation import Reservation
 from rlsys.cluster.roles import REWARD, StartContext
+from rlsys.cluster.work import Label
 from rlsys.cluster.workers import Workers
 from rlsys.reporting import progress as reporting
 from rlsys.reporting.progress import Progress

@@ -6,33 +6,35 @@ import sys
 from pathlib import Path
 
 from rlsys.cluster.roles import ROLES
-from rlsys.config import schema
+from rlsys.config import cluster
 
 PLANTED = """
 from pathlib import Path
 from rlsys.cluster.actors import LearnerActor, ReferenceActor, RolloutActor
-from rlsys.cluster.pool import Label
+from rlsys.cluster.work import Label
 from rlsys.cluster.remote import fetched_on_arrival, remote_call
 from rlsys.cluster.roles import REFERENCE, ROLLOUT, Role
 from rlsys.cluster.workers import Workers
+from rlsys.rollout.proposers.params import SamplingParams
 from rlsys.trajectory import GroupRecord, Request
 
 async def calls(workers: Workers, requests: list[Request], group: GroupRecord) -> None:
-    generate = remote_call(RolloutActor.generate, requests, evaluation=False)
+    params = SamplingParams(8)
+    generate = remote_call(RolloutActor.generate, requests, params=params)
     await workers.pool(ROLLOUT).produce(generate, 2, Label(""))
-    remote_call(RolloutActor.generate, group, False)  # wrong: an argument's type
+    remote_call(RolloutActor.generate, group, params)  # wrong: an argument's type
     remote_call(RolloutActor.generate, requests)  # wrong: an argument is missing
-    remote_call(RolloutActor.generate, requests, False, greedy=True)  # wrong: no such argument
+    remote_call(RolloutActor.generate, requests, params, greedy=True)  # wrong: no such argument
     await workers.pool(REFERENCE).produce(generate, 2, Label(""))  # wrong: another role's method
 
     score = remote_call(ReferenceActor.score, fetched_on_arrival(group.ref))
     _, scores = await workers.pool(REFERENCE).produce(score, 1, Label(""))
     remote_call(ReferenceActor.score, fetched_on_arrival(scores[0]))  # wrong: a reference to something else
 
-    results = await workers.ranks.on_all(remote_call(LearnerActor.save, Path("folder"), []))
-    results[0][0]["version"] + 1
-    results[0][0]["version"] + "1"  # wrong: the result's type
-    await workers.ranks.on_all(remote_call(LearnerActor.save, "folder", []))  # wrong: an argument's type
+    results = await workers.ranks.on_all(remote_call(LearnerActor.begin_saving, Path("folder"), [], True))
+    results[0]["version"] + 1
+    results[0]["version"] + "1"  # wrong: the result's type
+    await workers.ranks.on_all(remote_call(LearnerActor.begin_saving, "folder", [], True))  # wrong: an argument's type
     await workers.ranks.on_all(score)  # wrong: another role's method
 
 def role(actor: type[ReferenceActor]) -> None:
@@ -42,7 +44,7 @@ def role(actor: type[ReferenceActor]) -> None:
 
 
 def test_each_role_has_a_section_in_the_config():
-    assert tuple(ROLES) == schema.ROLES
+    assert tuple(ROLES) == cluster.ROLES
 
 
 def test_mypy_refuses_each_wrong_call_to_an_actor_and_no_other(tmp_path):

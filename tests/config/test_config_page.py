@@ -19,7 +19,7 @@ def defaults():
 @pytest.mark.parametrize(
     ("key", "expected"),
     [
-        ("algorithm.reference.beta", "`0.04` for `grpo`, `ppo`; else `0.0`"),
+        ("algorithm.reference.beta", "`0.04` for `grpo`, `ppo`; `1.0` for `distill`; else `0.0`"),
         ("algorithm.clip_low", "`0.2`; `0.0003` for `gspo`"),
         ("algorithm.value_clip", "`null`; `0.2` for `ppo`"),
         ("algorithm.gae_lambda", "`1.0`"),

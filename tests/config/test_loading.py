@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rlsys import InputError, load_config
 from rlsys.config.algorithm import PRESETS
-from rlsys.config.loading import reload_config, to_yaml
+from rlsys.config.loading import load_with_objects, to_yaml
 
 MINIMAL = {"model": {"path": "org/name"}, "data": {"train": "train.jsonl"}, "rewards": [{"fn": "exact_match"}]}
 
@@ -22,14 +22,18 @@ def test_defaults():
     assert config.model.path == "org/name" and config.rewards[0].name == "exact_match"
 
 
+def choosing(preset):
+    return [f"algorithm.name={preset}", *["algorithm.reference.model=teacher"] * (preset == "distill")]
+
+
 def test_a_key_beside_a_preset_overrides_just_that_key():
     algorithm = load_config(MINIMAL, ["algorithm.weight=importance_sampling", "algorithm.name=rec"]).algorithm
     assert (algorithm.clip_mode, algorithm.weight, algorithm.reduction) == ("one-side", "importance_sampling", "token")
     assert (algorithm.epsilon_low_prime, algorithm.epsilon_high_prime, algorithm.clip_low) == (0.6, 2.0, None)
     assert load_config(MINIMAL, ["algorithm.reference.divergence=k3"]).algorithm.reference.beta == 0.04
     assert load_config(MINIMAL, ["algorithm={name: rec, surrogate: clipped}"]).algorithm.clip_mode is None
-    with_reference = [n for n in PRESETS if load_config(MINIMAL, [f"algorithm.name={n}"]).algorithm.reference.beta]
-    assert with_reference == ["grpo", "ppo"]
+    with_reference = [n for n in PRESETS if load_config(MINIMAL, choosing(n)).algorithm.reference.beta]
+    assert with_reference == ["grpo", "ppo", "distill"]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,7 @@ def test_paths_are_relative_to_where_they_were_written(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_saved_config_loads_back_the_same(tmp_path, preset):
-    config = load_config(MINIMAL, [f"algorithm.name={preset}", "cluster.rollout.cpus=1", "cluster.learner.gpus=0.5"])
+    config = load_config(MINIMAL, [*choosing(preset), "cluster.rollout.cpus=1", "cluster.learner.gpus=0.5"])
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     assert load_config(tmp_path / "config.yaml") == config
 
@@ -79,10 +83,10 @@ def test_a_resolved_or_changed_config_is_checked_again(tmp_path):
         load_config(tmp_path / "config.yaml", ["algorithm.name=rloo"])
     config.model.precision = "fp16"
     with pytest.raises(InputError, match=r"^model\.precision"):
-        reload_config(config)
+        load_with_objects(config, {})
     config.algorithm.name = "rloo"
     with pytest.raises(InputError, match="spells out every key of grpo"):
-        reload_config(config)
+        load_with_objects(config, {})
 
 
 @settings(max_examples=40)

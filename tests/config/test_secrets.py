@@ -9,7 +9,7 @@ import pytest
 import rlsys
 from rlsys import InputError
 from rlsys.cli import main
-from rlsys.config.loading import load_saved, reload_config, to_yaml
+from rlsys.config.loading import load_saved, load_with_objects, to_yaml
 from rlsys.config.secrets import find_secrets, hiding_secrets, public_config, texts_to_hide
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.identity import differences
@@ -47,7 +47,7 @@ def anything(tmp_path, monkeypatch):
     ids=lambda reward: json.dumps(reward)[:40],
 )
 def test_a_run_folder_holds_references_and_loads_back_the_same(configure, anything, monkeypatch, reward):
-    config = reload_config(configure(f"rewards={json.dumps([{'fn': anything} | reward])}"))
+    config = load_with_objects(configure(f"rewards={json.dumps([{'fn': anything} | reward])}"), {})
     with opened(config):
         save(folder := RunFolder(config.run.dir), 1)
     saved = b"".join(text for path, text in contents(folder).items() if path.name != "run.json").decode()

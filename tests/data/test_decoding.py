@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rlsys.config.schema import DataConfig
+from rlsys.config.data import DataConfig
 from rlsys.data.tables.sources import open_table
 
 

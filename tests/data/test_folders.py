@@ -6,7 +6,7 @@ import sys
 import datasets
 import pytest
 
-from rlsys.config.schema import DataConfig
+from rlsys.config.data import DataConfig
 from rlsys.data.tables.sources import open_table
 
 

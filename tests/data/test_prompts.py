@@ -59,7 +59,7 @@ def test_data_is_known_by_content_however_it_was_saved(load):
     [
         ('{"prompt": "e"', "not valid JSON"),
         ('["e"]', "must be one JSON object"),
-        ('{"question": "e"}', "no 'prompt' or 'instruction' or 'input' column; it has 'question'"),
+        ('{"question": "e"}', "no 'prompt' or 'instruction' or 'input' or 'messages' column; it has 'question'"),
         ('{"prompt": "e", "prompt": "f"}', "the key 'prompt' stands twice"),
         ('{"prompt": ""}', "the prompt is empty"),
         ('{"prompt": null}', "the prompt must be text or a list of messages"),
@@ -109,3 +109,16 @@ def test_the_plan_says_when_a_chat_model_gets_bare_text(configure_chat):
     assert "data.as_chat=true" in note("2 + 3?")
     assert note("2 + 3?", "data.as_chat=true") is None
     assert note("<|im_start|>user\n2 + 3?<|im_end|>\n<|im_start|>assistant\n") is None
+
+
+def test_a_system_prompt_goes_before_messages_that_have_none(configure_chat):
+    def tokens(prompt, *overrides):
+        return make_plan(configure_chat({"prompt": prompt, "answer": "5"}, *overrides)).train[0].tokens.tolist()
+
+    question, given = {"role": "user", "content": "2 + 3?"}, "data.system_prompt=Be brief."
+    expected = tokens([{"role": "system", "content": "Be brief."}, question])
+    assert tokens([question], given) == tokens("2 + 3?", given, "data.as_chat=true") == expected != tokens([question])
+    with_its_own = [{"role": "system", "content": "Be kind."}, question]
+    assert tokens(with_its_own, given) == tokens(with_its_own)
+    with pytest.raises(InputError, match="system_prompt needs a prompt of messages"):
+        tokens("2 + 3?", given)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import rlsys
 from rlsys import InputError
-from rlsys.config.schema import DataConfig
+from rlsys.config.data import DataConfig
 from rlsys.data import prompts
 from rlsys.data.order import PromptOrder
 from rlsys.data.tables import table

@@ -42,6 +42,12 @@ def test_a_world_model_learns_from_episodes_beats_its_controls_and_is_post_train
     assert measured["control/shuffled_actions/object_iou"] < 0.6
     stays = [(~worlds.episode(seed)["actions"][1].astype(bool)).all() for seed in range(96, 104)]
     assert measured["control/last_frame/object_iou@1"] == pytest.approx(sum(stays) / 8, abs=0.02)
+    assert measured["control/last_frame/repeated_frames"] == 1 and measured["eval/repeated_frames"] < 0.1
+    # This codec keeps the square exactly, and loses only the one pixel that marks each episode.
+    assert first["control/codec/object_iou"] > 0.98 and first["control/codec/repeated_frames"] == 0
+    assert first["eval/sampled/group_best"] > first["eval/sampled/reward"] and first["eval/sampled/group_std"] > 0.01
+    assert last["eval/sampled/object_iou"] > 0.8 > 0.4 > first["eval/sampled/object_iou"]
+    assert "Can RL help this model?" in (result.run_dir / "report.html").read_text()
     gifs = sorted((result.run_dir / "pictures/step-000400").iterdir())
     assert [(gif.name, Image.open(gif).n_frames) for gif in gifs[::3]] == [
         ("001.gif", 5),
@@ -83,7 +89,8 @@ def test_a_policy_learns_what_only_an_observation_tells(configure, tmp_path):
     assert first["eval/pass@1"] < 0.3 and last["eval/pass@8"] >= last["eval/pass@1"] == last["eval/environment"] > 0.75
     assert last["rollout/turns"] == 2 and 2 < last["reward/f/size"] < 5  # two turns and a cue
     assert "f/size" in read_log(result.run_dir, "samples")[0] and any((result.run_dir / "tensorboard").iterdir())
-    assert "user: a\nassistant: e" in (result.run_dir / "report.html").read_text()
+    assert any("user: a\nassistant: e" in sample["completion"] for sample in read_log(result.run_dir, "samples"))
+    assert "<pre>a</pre>" in (result.run_dir / "report.html").read_text()
 
     judge = tiny.write_model(tmp_path / "judge")
     transformers.AutoModelForSequenceClassification.from_pretrained(judge, num_labels=1).save_pretrained(judge)

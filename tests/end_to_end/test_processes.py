@@ -1,6 +1,7 @@
 """The command as a user runs it, each time with an embedded Ray of its own."""
 
 import ipaddress
+import json
 import os
 import re
 import signal
@@ -16,8 +17,10 @@ import psutil
 import pytest
 import yaml
 
+from tests import ledger, tiny
 from tests.conftest import TASKS
 from tests.end_to_end import read_log
+from tests.nodes import actor_process
 
 pytestmark = pytest.mark.ray
 STEPS = 48
@@ -136,3 +139,55 @@ def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(start, unbroke
     assert not list(tmp_path.rglob(".partial-*"))
     versions = {(sample["step"], sample["version"]) for sample in read_log(tmp_path, "samples")}
     assert versions == {(batch + 1, max(0, (batch - 3) // 2 * 2)) for batch in range(STEPS)}
+
+
+@pytest.mark.parametrize("sync", [{"streaming": True, "offset": 2}, {"offset": 1}], ids=["streaming", "scheduled"])
+def test_whatever_is_killed_each_episode_is_played_once_and_trained_once(settings, tmp_path, sync):
+    steps, folder, job, hold = 16, tmp_path / "run", tmp_path / "job.yaml", tmp_path / "hold"
+    rows = [{"id": row, "prompt": "e"} for row in range(4 * steps)]
+    data = {
+        "train": tiny.write_rows(tmp_path / "train.jsonl", rows),
+        "eval": tiny.write_rows(tmp_path / "eval.jsonl", [{"id": "held out", "prompt": "f"}]),
+    }
+    changes = {
+        "run": {"steps": steps, "checkpoint_every": 5, "eval_every": 6},
+        "data": settings["data"] | data,
+        "rewards": [],
+        "env": {"agent": f"{ledger.__file__}:agent", "args": {"folder": str(tmp_path), "longest": 1}},
+        "algorithm": {"reference": {"beta": 0}},
+        "sync": sync,
+    }
+    job.write_text(yaml.safe_dump(settings | changes))
+    trained_before = []
+
+    def kill(step, actor=None):
+        """Holds the agents meanwhile: one that has returned an instant before a kill is not in the journal yet."""
+        run.until_step(step)
+        hold.touch()
+        time.sleep(1.5)
+        trained_before.append(read_log(folder, "samples"))
+        (actor_process(run.driver.pid, actor) if actor else run.driver).kill()
+        if not actor:
+            assert run.finish(patience=20) == -signal.SIGKILL
+        hold.unlink()
+
+    run = Run(job, folder)
+    try:
+        kill(1, "Rollout")
+        kill(3, "Environment")
+        kill(7, "Learner")
+        kill(12)
+        with (folder / "journal/driver.log").open("a") as log:
+            log.write('1234abcd {"format_version": 1, "val')
+        run = Run(job, folder)
+        assert run.finish() == 0
+    finally:
+        run.driver.kill()
+    samples = read_log(folder, "samples")
+    assert sorted(sample["prompt_id"] for sample in samples) == sorted([*range(4 * steps)] * 4)
+    assert ledger.logged([*samples, *read_log(folder, "eval_samples")]) == ledger.finished(tmp_path)
+    assert all(before == samples[: len(before)] for before in trained_before)
+    assert max(sample["step"] - 1 - sample["version"] for sample in samples) == sync["offset"]
+    events = [event["event"] for event in read_log(folder, "events")]
+    assert (events.count("restart"), events.count("damaged")) == (3, 1)
+    assert json.loads((folder / "run.json").read_text())["exported_step"] == steps and not (folder / "journal").exists()

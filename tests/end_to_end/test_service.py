@@ -172,7 +172,9 @@ def test_a_job_is_submitted_watched_scaled_and_stopped_and_leaks_no_secret(
         assert f"Shipping {key}: {job.project / name}" in said
     job.reach(4)  # rows, with that of step 0
     actors = cluster.actors()
-    roles = {f"{role} 0": f"{role.title()}Actor" for role in ("learner", "rollout", "reference", "reward")}
+    roles = {
+        f"{role} 0": f"{role.title()}Actor" for role in ("learner", "rollout", "reference", "reward", "environment")
+    }
     assert {name: row["class_name"] for name, row in actors.items()} == roles
     assert any(name.startswith("spot_group") for name in actors["rollout 0"]["required_resources"])
     running = "/api/v0/tasks?filter_keys=state&filter_predicates=%3D&filter_values=RUNNING"
@@ -206,7 +208,7 @@ def test_a_job_is_submitted_watched_scaled_and_stopped_and_leaks_no_secret(
     def worked():
         tasks = json.loads(cluster.get("/api/v0/tasks?limit=5000"))["data"]["result"]["result"]
         return added <= {
-            task["actor_id"] for task in tasks if task["func_or_class_name"].endswith((".generate", ".score"))
+            task["actor_id"] for task in tasks if task["func_or_class_name"].endswith((".end_unit", ".score"))
         }
 
     job.until(worked)

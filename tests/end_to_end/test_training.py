@@ -22,8 +22,8 @@ from rlsys.data.order import PromptOrder
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.requests import Requests
 from rlsys.runs.status import RunStatus
-from rlsys.training.collection import Collector
 from rlsys.training.evaluation import Evaluator
+from rlsys.training.sources import ScheduledBatches
 from tests import plain, tiny
 from tests.end_to_end import read_log
 from tests.nodes import until
@@ -107,9 +107,9 @@ def test_a_random_reward_is_the_same_however_many_groups_go_in_a_call(configure,
     (tmp_path / "dice.py").write_text("import random\ndef f(prompts): return [random.random() for _ in prompts]")
     sizes, rewards, call = [], [], Pool.call
 
-    def counting(pool, score, *options):
+    def counting(pool, score, *limits, **options):
         sizes.append(len(score.args[1]))
-        return call(pool, score, *options)
+        return call(pool, score, *limits, **options)
 
     monkeypatch.setattr(Pool, "call", counting)
     monkeypatch.setattr("rlsys.training.scoring._CALLS", 1)
@@ -122,7 +122,7 @@ def test_a_random_reward_is_the_same_however_many_groups_go_in_a_call(configure,
 
 
 def test_rollout_overlaps_a_slow_learner_and_the_store_stays_flat(configure, model, monkeypatch):
-    train, collect, used, started, finished, ahead = Learners.train, Collector.collect, [], [], set(), []
+    train, collect, used, started, finished, ahead = Learners.train, ScheduledBatches._collect, [], [], set(), []
     held = [1, 1, 2, 2] + [3, 2] * 8
 
     def stored_versions():
@@ -148,7 +148,7 @@ def test_rollout_overlaps_a_slow_learner_and_the_store_stays_flat(configure, mod
         return await train(self, batch)
 
     monkeypatch.setattr(Learners, "train", slow_train)
-    monkeypatch.setattr(Collector, "collect", noted_collect)
+    monkeypatch.setattr(ScheduledBatches, "_collect", noted_collect)
     folder = model(intermediate_size=4096)
     config = configure(f"model.path={folder}", "sync={interval: 2, offset: 3}", "run.steps=20", "algorithm.name=rec")
     size = (folder / "model.safetensors").stat().st_size
@@ -299,8 +299,8 @@ class Game:
 """
 
 
-def test_a_worker_has_several_units_of_episodes_in_flight_and_loses_none_when_it_dies(configure, tmp_path):
-    """A unit is one group, and each episode waits for three other groups. Batches of two versions are in flight."""
+def test_an_environment_worker_loses_no_episode_when_it_dies(configure, tmp_path):
+    """Each episode waits for three other groups. Batches of two versions are in flight."""
     (tmp_path / "meeting.py").write_text(MEETING)
     env = f"env={{fn: '{tmp_path}/meeting.py:Game', max_turns: 3, args: {{killed: {tmp_path}/killed}}}}"
     lengths = "rollout={max_sequences: 16, min_new_tokens: 3, max_new_tokens: 3}"

@@ -56,7 +56,8 @@ class Painter(Kind):
     def trial_pixels(self, prompt):
         return [np.zeros((1, 1, 1, COLOURS))] * 2
 
-    def measure(self, prompt, pixels, context):
+    def measure(self, prompt, group, context):
+        pixels = group.pixels
         return {"redness": float(np.mean(pixels, axis=0)[0, 0, 0, 0])}
 
     def describe_output(self, prompt):

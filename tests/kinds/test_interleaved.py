@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 
 from rlsys import InputError
 from rlsys.data.dataset import demonstration
-from rlsys.learner.storage import export_model
+from rlsys.learner.export import export_model
 from rlsys.rewards.arguments import RewardInputs
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.training.plan import make_plan
 from rlsys.trajectory import TEXT, VISUAL
 from tests import drawing, plain, tiny
-from tests.local import RL_PRESETS, LocalJob, random_rewards, requests_for
+from tests.local import RL_PRESETS, LocalJob, random_rewards, requests_for, save
 from tests.ranks import on_two_ranks
 
 BEGIN, END = (tiny.TOKENS.index(token) for token in (drawing.BEGIN, drawing.END))
@@ -184,7 +184,7 @@ def test_a_users_layers_on_a_plain_model_are_trained_and_exported(configure_draw
     metrics = job.train(groups, random_rewards(groups, 0))[0]
     assert metrics["visual/divergence"] < 1e-6 and metrics["policy/logprob_gap"] < 1e-4
     job.sync()
-    job.learner.save(tmp_path, ())
+    save(job.learner, tmp_path)
     export_model(plan.config, tmp_path, tmp_path / "model")
     again = RolloutWorker(make_plan(configure_drawing(f"model.path={tmp_path}/model", own)).config)
     torch.testing.assert_close(again.engine.policy.state_dict(), job.rollout.engine.policy.state_dict())

@@ -9,8 +9,10 @@ from PIL import Image
 import rlsys
 from rlsys.cli import main
 from rlsys.examples import digits
+from rlsys.examples.digits.data import load_digits
 from rlsys.examples.digits.data import prepare as prepare_digits
 from rlsys.kinds.interleaved import preparation as interleaved
+from rlsys.kinds.pixels.stored_codec import load_codec
 from rlsys.kinds.world.episodes import read_episode, read_manifest
 from rlsys.kinds.world.fsq import FSQCodec
 from rlsys.rollout.worker import RolloutWorker
@@ -47,7 +49,10 @@ def test_episodes_that_end_early_are_left_out_and_counted(tmp_path, capsys):
 def test_a_codec_learns_and_a_new_model_needs_no_other_setting(tmp_path, episodes):
     codec, model = tmp_path / "codec", tmp_path / "model"
     assert world("codec", episodes, codec, "--patch", 8, "--levels", "4,3", "--channels", 8, "--updates", 150) == 0
-    loaded, video = FSQCodec.load(codec, "codec"), torch.tensor(worlds.episode(50)["images"][None]).movedim(-1, 2) / 255
+    loaded, video = (
+        load_codec(codec, [FSQCodec], "codec"),
+        torch.tensor(worlds.episode(50)["images"][None]).movedim(-1, 2) / 255,
+    )
     context, frames = loaded.tokenize(video)
     assert (context.shape, frames.shape) == ((1, 1, 4), (1, 7, 4))
     torch.testing.assert_close(loaded.detokenize(context, frames)[0], loaded(video[0]))
@@ -56,6 +61,7 @@ def test_a_codec_learns_and_a_new_model_needs_no_other_setting(tmp_path, episode
 
     assert world("model", codec, model, "--layers", 1, "--width", 16, "--action-bins", 5) == 0
     given = [f"model.path={model}", f"data.train={episodes}", f"run.dir={tmp_path}/run", f"world.cache={tmp_path}"]
+    given.append("world.horizon=6")
     for recipe in ("world-sft", "world"):
         settings = make_plan(rlsys.load_config(recipe, given)).config.world
         assert (settings.frame_codes, settings.context_codes, settings.action_bins) == (12, 12, 5)
@@ -91,6 +97,13 @@ def test_the_digits_example_prepares_a_model_that_draws_with_a_trained_codec(tmp
     for reward in (digits.classifier, digits.judged):
         right, unwritten = np.mean([reward(*call) for call in calls], 0)
         assert right > 0.5 and unwritten == 0
+    real, labels = load_digits()
+    sevens = list(np.repeat(1 - real[labels == 7].reshape(-1, 1, 8, 8, 1), 3, -1))
+    assert 0.03 < np.mean(digits.bold(sevens, ["7"])) <= 0.05  # some tie at the threshold
+    asked = (["7<image>"] * 3, [sevens[0] ** 8, sevens[0] ** 0.5, sevens[0][:0]], ["7"] * 3)
+    assert digits.bold_judged(*asked) == [1, 0, 0] and np.sign(digits.bold_classifier(*asked)).tolist() == [1, 0, 0]
+    trained, held_out = (set((data / name).read_text().splitlines()) for name in ("draw.jsonl", "draw-held-out.jsonl"))
+    assert len(held_out) == 9 and len(trained | held_out) == len(trained) + 9 == 55
     assert digits.variety([drawn[:1]] * 2) == [0, 0] and digits.variety([drawn[:1], drawn[1:2]])[0] > 0.1
 
 
@@ -120,7 +133,7 @@ def test_every_code_has_its_own_digits():
     codec, seen = FSQCodec(2, 2, 2, [7, 5, 5, 5, 5], 4), []
     codec.decoder.register_forward_pre_hook(lambda _, latents: seen.append(latents[0].flatten(1)))
     codec.detokenize(torch.zeros(1, 1, 1).long(), torch.arange(1, 4375).view(1, -1, 1))
-    assert len(seen[0].unique(dim=0)) == codec.classes == 4375 and (seen[0].min(), seen[0].max()) == (-1, 1)
+    assert len(seen[0].unique(dim=0)) == codec.frame_codes == 4375 and (seen[0].min(), seen[0].max()) == (-1, 1)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ import torch
 
 from rlsys.data.dataset import demonstration
 from rlsys.kinds.vision_language import policy as vision_language
-from rlsys.learner.storage import export_model
+from rlsys.learner.export import export_model
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.training.plan import make_plan
 from tests import families, plain, seeing, tiny
-from tests.local import LocalJob, requests_for
+from tests.local import LocalJob, requests_for, save
 from tests.ranks import on_two_ranks
 
 FAMILIES = families.with_images(torchvision=False)
@@ -138,7 +138,7 @@ def test_the_image_token_is_never_proposed_and_does_no_harm_as_an_input(configur
 
 def test_a_job_with_a_frozen_tower_resumes_and_exports_the_whole_model(configure_seeing, tmp_path):
     job, groups = compare_with_whole_model(config := configure_seeing("qwen3_vl"), rows=slice(1))
-    counters, _ = job.learner.save(tmp_path, ())
+    counters, _ = save(job.learner, tmp_path)
     job.train(groups, [[0, 1, 0, 1]])
     unbroken = job.state()
     job.learner.restore(tmp_path, counters)
@@ -154,7 +154,7 @@ def test_a_job_with_a_frozen_tower_resumes_and_exports_the_whole_model(configure
 
 def test_an_export_keeps_the_runs_image_settings(configure_seeing, tmp_path):
     plan = make_plan(configure_seeing("idefics3", "model.image_processor={do_image_splitting: false}"))
-    LocalJob(plan.config).learner.save(tmp_path, ())
+    save(LocalJob(plan.config).learner, tmp_path)
     export_model(plan.config, tmp_path, tmp_path / "model")
     exported, usual = (
         make_plan(configure_seeing("idefics3", *given)) for given in ([f"model.path={tmp_path}/model"], [])

@@ -7,14 +7,14 @@ import peft
 import pytest
 import torch
 
-from rlsys.learner.storage import export_model
+from rlsys.learner.export import export_model
 from rlsys.model.tree.prefix_tree import PrefixTree
 from rlsys.runs.migration import with_lora_experts
 from rlsys.training.overview import describe
 from rlsys.training.plan import make_plan
 from rlsys.trajectory import Request
 from tests import families, plain, tiny
-from tests.local import LocalJob, random_rewards
+from tests.local import LocalJob, random_rewards, save
 from tests.ranks import on_two_ranks
 
 ARCHITECTURES = [family.text for family in families.AS_TEXT]
@@ -61,7 +61,7 @@ def test_every_role_computes_a_prefix_once_and_a_job_trains_resumes_and_exports(
     assert sum(in_reference) == sum(in_learner) == metrics["policy/computed_tokens"] == distinct and len(in_learner) > 4
     assert sum(group.prefilled for group in groups) == len(PrefixTree.build(list(map(np.array, PROMPTS))))
 
-    counters, _ = job.learner.save(tmp_path, ())
+    counters, _ = save(job.learner, tmp_path)
     export_model(config, tmp_path, tmp_path / "export")
     groups = generate(job)
     plain.assert_scored_as(plain.load(tmp_path / "export"), groups, 2)
@@ -77,7 +77,7 @@ def test_lora_reaches_the_experts(configure_family, tmp_path, architecture):
     config = configure_family(architecture, "lora={rank: 2, alpha: 8}", "algorithm.reference.beta=0")
     job = LocalJob(config)
     job.train(groups := generate(job), random_rewards(groups, 0))
-    job.learner.save(tmp_path, ())
+    save(job.learner, tmp_path)
     export_model(config, tmp_path, tmp_path / "adapter")
     export_model(config, tmp_path, tmp_path / "merged", merge=True)
     base, merged = plain.load(config.model.path), plain.load(tmp_path / "merged")

@@ -4,10 +4,11 @@ import torch
 from safetensors.torch import load_file
 
 from rlsys import InputError
-from rlsys.learner.storage import export_model, part_files
+from rlsys.learner.export import export_model
+from rlsys.learner.storage import part_files
 from rlsys.training.plan import make_plan
 from tests import plain, tiny
-from tests.local import LocalJob, random_rewards
+from tests.local import LocalJob, random_rewards, save
 
 
 def step(job, batch):
@@ -57,7 +58,7 @@ def test_a_hundred_syncs_in_bf16_leave_the_base_weights_as_they_were(configure):
 def test_only_adapters_are_stored_and_both_exports_give_the_trained_model(configure, tmp_path):
     job = LocalJob(config := configure("lora={rank: 2, targets: [q_proj, up_proj]}"))
     step(job, 0)
-    counters, _ = job.learner.save(tmp_path, ())
+    counters, _ = save(job.learner, tmp_path)
     stored = {name: t for file in part_files(tmp_path, "weights") for name, t in load_file(file).items()}
     assert len(stored) == len(next(job.learner.weights())) == 8 and all(".lora_" in name for name in stored)
     assert make_plan(config).published == sum(tensor.numel() for tensor in stored.values())
@@ -72,7 +73,7 @@ def test_only_adapters_are_stored_and_both_exports_give_the_trained_model(config
     models = adapted, plain.load(tmp_path / "merged"), plain.load(config.model.path)
     assert [plain.forward(m, trajectory)[1].detach().numpy() == sampled for m in models] == [True, True, False]
     with pytest.raises(InputError, match="it is an adapter"):
-        make_plan(configure(f"model.path={tmp_path / 'adapter'}"))
+        make_plan(configure(f"algorithm.reference.model={tmp_path / 'adapter'}"))
 
 
 def test_a_layer_that_the_model_lacks_is_named(configure):

@@ -11,7 +11,7 @@ from rlsys.kinds.world.fsq import FSQCodec
 from rlsys.model import loading
 from rlsys.training.plan import make_plan
 from tests import plain, tiny, worlds
-from tests.local import LocalJob, compare_with_plain, random_rewards, requests_for
+from tests.local import LocalJob, compare_with_plain, random_rewards, requests_for, save
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(1, "optimizer"), (2, "optimizer"), (3, "optimizer"), (3, "all")])
@@ -22,7 +22,7 @@ def test_offload_makes_the_plain_update_and_its_checkpoint_loads_anywhere(config
     for source, destination in (jobs, jobs[::-1]):
         groups = source.rollout.generate(tiny.requests(2))
         source.train(groups, random_rewards(groups, 0))
-        destination.learner.restore(tmp_path, source.learner.save(tmp_path, ())[0])
+        destination.learner.restore(tmp_path, save(source.learner, tmp_path)[0])
         plain.assert_same_state(destination.state(), source.state(), tolerance=0)
 
 
@@ -58,16 +58,17 @@ def assert_offloading_frees_all_and_changes_nothing(config):
 
     before = live_storages()
     job = LocalJob(plan.config)
-    workers = (job.learner, job.rollout, job.reference)
+    workers = [worker for worker in (job.learner, job.rollout, job.reference) if worker]
     train_batch(job, 0)
     weight_bytes = 4 * sum(shape.numel() for shape in job.learner.engine.shapes.values())
     assert sum(storage.nbytes() for storage in live_storages() - before) > 3 * weight_bytes
-    for worker in workers:
-        worker.sleep()
-    gc.collect()
-    assert [storage.nbytes() for storage in live_storages() - before if storage.nbytes()] == []
-    for worker in workers:
-        worker.wake()
+    for _ in range(2):  # the second time, the reference has kept its copies
+        for worker in workers:
+            worker.sleep()
+        gc.collect()
+        assert [storage.nbytes() for storage in live_storages() - before if storage.nbytes()] == []
+        for worker in workers:
+            worker.wake()
     train_batch(job, 1)
     plain.assert_same_state(job.state(), expected, tolerance=0)
 
@@ -79,6 +80,7 @@ def assert_offloading_frees_all_and_changes_nothing(config):
         *(f"cluster.learner.zero_stage={stage}" for stage in range(4)),
         *(f"cluster.learner={{zero_stage: {stage}, offload: optimizer}}" for stage in (2, 3)),
         "lora.rank=2",
+        "cluster={learner: {zero_stage: 3}, reference: {on_learners: true}}",
     ],
 )
 def test_offloaded_workers_with_a_critic_and_a_reference_head(configure, separate_memory, override, precision):

@@ -78,9 +78,9 @@ def test_a_completion_gets_no_space_that_its_text_lacks(model, tmp_path):
 @pytest.mark.parametrize(
     ("row", "override", "message"),
     [
-        ({}, "run.seed=0", "row 1: supervised training needs a 'completion'.*has none"),
+        ({}, "run.seed=0", "row 1: supervised training needs .* a 'completion'.*has none"),
         ({"completion": 7}, "run.seed=0", "row 1: .* not 7"),
-        ({"completion": [{"role": "user", "content": "a"}]}, "run.seed=0", "one assistant message"),
+        ({"completion": [{"role": "user", "content": "a"}]}, "run.seed=0", "as text or assistant's turns, not .*user"),
         ({"completion": "e" * 600}, "run.seed=0", r"its completion \(601\) are over the model's 512"),
         ({"completion": "e"}, "sync.offset=1", "sync.offset: has no meaning in supervised"),
         ({"completion": "e"}, "rollout.temperature=0.6", "rollout.temperature: has no meaning"),

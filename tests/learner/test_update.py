@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from rlsys import RunError
 from rlsys.config.schema import OptimizerConfig
 from rlsys.learner.algorithm import learning_rate
-from rlsys.learner.storage import export_model
+from rlsys.learner.export import export_model
 from rlsys.model import head, onednn, weights
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.training.plan import make_plan
 from tests import plain, tiny
-from tests.local import RL_PRESETS, LocalJob, compare_with_plain, random_rewards
+from tests.local import RL_PRESETS, LocalJob, compare_with_plain, random_rewards, save
 
 STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -28,6 +28,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 5 * len(tiny.TOKENS))
     monkeypatch.setattr(weights, "BUCKET_BYTES", 20_000)
     monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 20_000)  # some of a tiny model's products then go each way
+    monkeypatch.setattr(onednn, "MIN_OUTPUTS", 1)
 
 
 @STAGES
@@ -69,6 +70,31 @@ ALGORITHMS = [
     "name: ppo, value_clip: null, reduction: trajectory, value_lr: 0.02",
     "advantage: 'TASKS:ranks', advantage_args: {scale: 0.5}, surrogate: 'TASKS:squashed', surrogate_args: {power: 0.5}",
 ]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "is_weighted", "is_clipped"),
+    [
+        ("name: grpo", True, False),
+        ("name: grpo, importance_cap: null", False, True),
+        ("name: ppo, importance_cap: 1.2", True, False),
+        ("name: rec", False, True),
+        ("name: rec, importance_cap: 2, mini_batches: 2, epochs: 2", True, True),
+        ("name: opmd", False, False),
+    ],
+)
+def test_streaming_decouples_the_clip_from_the_staleness_except_for_rec(configure, algorithm, is_weighted, is_clipped):
+    _, stale, _ = compare_with_plain(configure(f"algorithm={{{algorithm}}}", "sync={streaming: true, offset: 1}"))
+    assert ("policy/importance_weight" in stale, stale["text/clip_fraction"] > 0) == (is_weighted, is_clipped)
+
+
+@pytest.mark.parametrize("level", ["factor", "trajectory"])
+def test_a_masked_correction_drops_some_and_keeps_the_denominator(configure, level):
+    settings = (f"algorithm={{importance_band: [0.6, 1.6], importance_level: {level}}}", "model.micro_batch_tokens=20")
+    fresh, stale, _ = compare_with_plain(
+        configure(*settings, "sync={streaming: true, offset: 1}", "optimizer.lr=0.003")
+    )
+    assert fresh["policy/importance_masked"] == 0 < stale["policy/importance_masked"] < 1
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -175,7 +201,7 @@ def test_a_restored_learner_goes_on_bit_for_bit(configure, tmp_path, stage, prec
     groups = first.rollout.generate(tiny.requests(3))
     for seed in range(2):
         first.train(groups, random_rewards(groups, seed))
-    second.learner.restore(tmp_path, first.learner.save(tmp_path, ())[0])
+    second.learner.restore(tmp_path, save(first.learner, tmp_path)[0])
     assert first.train(groups, random_rewards(groups, 2)) == second.train(groups, random_rewards(groups, 2))
     expected = first.state()
     assert expected["value_head.weight", "weights"].any()
@@ -191,7 +217,7 @@ def test_a_checkpoint_of_another_algorithm_gains_or_loses_its_critic(configure, 
     for number, config in enumerate([grpo, grpo, ppo, ppo, grpo]):
         if number > 1:
             (folder := tmp_path / str(number)).mkdir()
-            counters, _ = job.learner.save(folder, ())
+            counters, _ = save(job.learner, folder)
             job = LocalJob(config)
             job.version = number
             job.learner.restore(folder, counters)
@@ -280,7 +306,7 @@ def test_an_export_loads_with_the_trained_weights(configure, model, tmp_path, ar
     job = LocalJob(configure(f"model.path={source}", "algorithm.name=ppo"))
     groups = job.rollout.generate(tiny.requests(3))
     job.train(groups, random_rewards(groups, 0))
-    job.learner.save(tmp_path, ())
+    save(job.learner, tmp_path)
     export_model(job.config, tmp_path, tmp_path / "out")
     trained = job.state()
     for name, weight in plain.load(tmp_path / "out").named_parameters():

@@ -1,7 +1,5 @@
 """As much of the GPU's code as a CPU can run. tests/gpu has the real kernels."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -15,14 +13,9 @@ from rlsys.model.tree.fused_attention import BLOCK, FusedTreeAttention
 from tests import gpu_checks
 
 
-@pytest.fixture
-def traced(monkeypatch):
-    """Graphs are captured whole, and then run by torch's plain operators."""
-    compiling.compiled.cache_clear()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+@pytest.fixture(autouse=True)
+def flex_attention_on_a_cpu(monkeypatch):
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    yield
-    compiling.compiled.cache_clear()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss"])

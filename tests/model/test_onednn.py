@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rlsys.model import onednn
+from rlsys.model.compiling import compiled, vary
 
 ROWS = {
     "plain": lambda: torch.randn(7, 12),
@@ -21,6 +22,7 @@ ROWS = {
 @pytest.mark.parametrize("wanted", [flags for flags in product([True, False], repeat=3) if any(flags)], ids=str)
 def test_values_and_gradients_in_any_layout(monkeypatch, layout, wanted):
     monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(onednn, "MIN_OUTPUTS", 1)
     torch.manual_seed(0)
     inputs = ROWS[layout](), torch.randn(11, 12)[:9], torch.randn(9)
     ours = [x.requires_grad_(flag) for x, flag in zip(inputs, wanted, strict=True)]
@@ -32,3 +34,17 @@ def test_values_and_gradients_in_any_layout(monkeypatch, layout, wanted):
     torch.testing.assert_close(
         [result, *(x.grad for x in ours)], [expected, *(x.grad for x in exact)], check_dtype=False, atol=1e-5, rtol=1e-5
     )
+
+
+def test_values_and_gradients_through_inductor(monkeypatch):
+    monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(onednn, "MIN_OUTPUTS", 1)
+    torch.manual_seed(0)
+    for count in (7, 1):
+        rows, weight = (torch.randn(shape, requires_grad=True) for shape in ((1, count, 12), (9, 12)))
+        with torch.profiler.profile() as profile:
+            result = compiled(onednn.linear)(vary(rows, 1), weight)
+        assert "rlsys::onednn_product" in {event.name for event in profile.events()}
+        grad = torch.randn(result.shape)
+        ours, expected = ((y, *torch.autograd.grad(y, (rows, weight), grad)) for y in (result, rows @ weight.T))
+        torch.testing.assert_close(ours, expected)

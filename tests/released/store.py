@@ -19,12 +19,13 @@ from rlsys.cluster.connection import connect
 from tests import seeing, tiny, worlds
 
 HOME = "/stored"  # stands for the folder's own path in its files
+_WITH_PATHS = ("adapter_config.json", "config.json", "status.json", "world.json")
 KINDS = ("text", "lora", "vision_language", "world", "interleaved")
 
 
 def move(folder, old, new):
     for file in folder.rglob("*"):
-        if file.suffix in (".yaml", ".html") or file.name in ("adapter_config.json", "config.json", "world.json"):
+        if file.suffix in (".yaml", ".html") or file.name in _WITH_PATHS:
             file.write_text(file.read_text().replace(str(old), str(new)))
 
 

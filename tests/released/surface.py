@@ -9,6 +9,7 @@ from typing import Literal, get_args, get_origin
 import rlsys
 from rlsys import cli, objectives
 from rlsys.config.algorithm import ADVANTAGES, OPTIONS_BY_CHOICE, PRESETS, SURROGATES
+from rlsys.config.data import SourceConfig
 from rlsys.config.options import leaves
 from rlsys.config.schema import RewardConfig
 from rlsys.examples import digits, gsm8k, recipes
@@ -17,6 +18,7 @@ from rlsys.rewards import text
 
 # Copied recipes and saved configs name these.
 EXAMPLE_REWARDS = (digits.classifier, digits.judged, digits.variety, digits.reads_digit, gsm8k.boxed_number)
+EXAMPLE_REWARDS += (digits.bold, digits.bold_classifier, digits.bold_judged)
 FILE = Path(__file__).with_name("surface.txt")
 
 
@@ -62,6 +64,7 @@ def facts():
         *of_module(objectives),
         *of_parser("$ rlsys", cli._parser()),
         *(f"key {key} = {value!r}" for key, _, value in leaves(rlsys.Config(rewards=[RewardConfig()]))),
+        *(f"key {key} = {value!r}" for key, _, value in leaves(SourceConfig(), "data.train[0].")),
         *(f"key {key} may be {choice}" for key, spec, _ in leaves(rlsys.Config()) for choice in choices(spec.type)),
         *(f"preset {name}: {json.dumps(keys, sort_keys=True)}" for name, keys in PRESETS.items()),
         *(

@@ -13,6 +13,7 @@ import yaml
 from rlsys.cli import main
 from rlsys.reporting.recorder import Recorder
 from rlsys.reporting.terminal import Terminal
+from rlsys.reporting.warnings import warnings_of
 from rlsys.runs.folder import RunFolder
 from rlsys.training.plan import make_plan
 from rlsys.trajectory import Batch, Completion, GroupRecord
@@ -27,6 +28,7 @@ RELEASED = Path(__file__).parents[1] / "released/0.1"
 def row(step, **changes):
     usual = {"reward/mean": step / 10, "reward/tied_groups": 0, "reward/unscored": 0, "rollout/truncated": 0}
     usual |= {"policy/steps": 1, "policy/logprob_gap": 0, "policy/staleness": 0, "time/step": 2, "time/learn": 1}
+    usual |= {"rollout/length": 3}
     return {"step": step, "grad_norm": None} | usual | changes
 
 
@@ -37,7 +39,7 @@ def record(config, pixels=None, **changes):
     group = GroupRecord(prompt, None, made, scores={"echo": rewards}, rewards=rewards, trained=rewards, pixels=pixels)
     with folder.open(plan.config, plan.identity), Recorder(plan.config, folder, Terminal(), []) as recorder:
         for step in range(1, 7):
-            recorder.batch(step, Batch(step, [group], None, 0, 0, {}), {})
+            recorder.batch(step, Batch(step, [group], None, {}), {})
             recorder.step(row(step, **changes))
         until(folder.report.exists)
     return folder.path
@@ -150,3 +152,8 @@ def test_the_page_says_what_pass_at_k_is_of(tmp_path, settings, name):
 def test_an_earlier_reward_does_not_pass_for_that_of_an_unscored_evaluation(tmp_path):
     words = page_of(tmp_path, metrics=[{"step": 3, "eval/reward": None, "eval/unscored": 12}])
     assert "eval/reward \N{EN DASH} " in words and "eval/unscored 12 " in words
+
+
+def test_ties_are_no_fault_where_a_teacher_gives_the_signal():
+    rows = [row(1, **{"reward/tied_groups": 1})]
+    assert warnings_of(rows, distills=False) and not warnings_of(rows, distills=True)

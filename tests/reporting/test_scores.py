@@ -28,7 +28,7 @@ from rlsys.trajectory import Batch, Completion, GroupRecord
 
 JUDGED = "rewards=[{fn: 'TASKS:echo', name: judge}, {fn: length, name: short, weight: 0.001}]"
 SAMPLED = "eval={temperature: 1, group_size: 3, pass_at: [1]}"
-PROMPT = SimpleNamespace(id=1, text="2 + 3?", scene=None, clip=None)
+PROMPT = SimpleNamespace(id=1, text="2 + 3?", scene=None, clip=None, source=None, row=0)
 
 
 def scored(config, *scores, truncated=()):
@@ -43,7 +43,7 @@ def scored(config, *scores, truncated=()):
 def test_a_missing_reward_counts_as_its_groups_mean(configure):
     group = scored(configure(JUDGED), [-1, -2, None, None], [-3, -3, -3, None])
     assert group.rewards == group.trained == pytest.approx([-1.003, -2.003, -1.503, None])
-    metrics = batch_metrics(Batch(0, [group], None, 0, 0, {}), 1)
+    metrics = batch_metrics(Batch(0, [group], None, {}), 1)
     assert (metrics["reward/judge"], metrics["reward/mean"]) == pytest.approx((-1.5, -1.503))
     assert [metrics[f"reward/unscored{of}"] for of in ("", "/judge", "/short")] == [1, 2, 1]
 
@@ -57,14 +57,14 @@ def test_a_skipped_completion_neither_helps_nor_harms_an_unjudged_one(configure)
     group = scored(config, [-1, -2, None, 9], [0] * 4, truncated=[3])
     assert group.trained == [-1, -2, -1.5, None]
     assert fmean(group.rewards) == 2  # the mean of what the judge gave
-    (sample,) = sample_rows(Batch(0, [group], None, 0, 0, {}), 1, {(0, 2): 0.0})
+    (sample,) = sample_rows(Batch(0, [group], None, {}), 1, {(0, 2): 0.0})
     assert sample["reward"] == -1.5
 
 
 def test_unscored_completions_are_counted_beside_the_reward(configure, capsys):
     config = configure()
     groups = [scored(config, [score]) for score in (1.0, *[None] * 1319)]
-    row = {"step": 0} | eval_metrics(groups, config.eval) | control_metrics({"last_frame": groups[:10]})
+    row = {"step": 0} | eval_metrics(groups, config) | control_metrics({"last_frame": groups[:10]})
     assert (row["eval/reward"], row["eval/unscored"], row["control/last_frame/unscored"]) == (1, 1319, 9)
     Terminal().step(row)
     assert "held out: reward 1  unscored 1319  " in capsys.readouterr().out
@@ -75,7 +75,7 @@ def test_unscored_completions_are_counted_beside_the_reward(configure, capsys):
 
 def test_a_judge_that_fails_beside_another_reward_is_counted(configure, capsys):
     config = configure(JUDGED)
-    row = eval_metrics([scored(config, [score], [0]) for score in (-1, None, None)], config.eval)
+    row = eval_metrics([scored(config, [score], [0]) for score in (-1, None, None)], config)
     assert (row["eval/judge"], row["eval/unscored"], row["eval/unscored/judge"]) == (-1, 0, 2)
     Terminal().step({"step": 0} | row)
     assert "unscored 0  unscored/judge 2  judge -1  " in capsys.readouterr().out
@@ -107,7 +107,7 @@ def test_the_gauges_and_the_dashboard_have_the_unscored_count(configure, monkeyp
 )
 def test_pass_at_k_is_of_one_reward_and_says_which(configure, capsys, overrides, judge, short, name, passed):
     config = with_pass_of(configure(JUDGED, SAMPLED, *overrides))
-    row = {"step": 0} | eval_metrics([scored(config, judge, short)], config.eval)
+    row = {"step": 0} | eval_metrics([scored(config, judge, short)], config)
     assert row["eval/pass@1"] == pytest.approx(passed)
     terminal = Terminal(pass_of=config.eval.pass_of)
     terminal.step(row)
@@ -123,7 +123,7 @@ def test_pass_of_must_name_a_reward(configure):
 def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass(configure):
     config = with_pass_of(configure("eval={temperature: 1, group_size: 5, pass_at: [1, 2, 5]}"))
     rewards = [[1.0, 0.0, None, 2.0, 0.5], [0.0] * 5]
-    metrics = eval_metrics([scored(config, of_group) for of_group in rewards], config.eval)
+    metrics = eval_metrics([scored(config, of_group) for of_group in rewards], config)
     for k in config.eval.pass_at:
         subsets = [subset for of_group in rewards for subset in itertools.combinations(of_group, k)]
         passing = [any((reward or 0) >= 1 for reward in subset) for subset in subsets]

@@ -1,4 +1,4 @@
-"""Real TensorBoard and offline W&B: what they get, and that their failures are only events."""
+"""Real TensorBoard, MLflow and offline W&B: what they get, and that their failures are only events."""
 
 import time
 
@@ -56,6 +56,30 @@ def test_trackers_get_the_metrics_and_no_secret(configure, run_dir):
     assert in_tensorboard(run_dir) == [(1, 0.5), (2, 0.25)] and not events
     stored = b"".join(file.read_bytes() for file in (run_dir / "wandb").rglob("*") if file.is_file())
     assert b"reward/mean" in stored and b"0.25" in stored and b"group_size" in stored and b"not-for-wandb" not in stored
+
+
+def test_mlflow_gets_one_run_through_a_resume_and_no_secret(configure, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.chdir(tmp_path)
+    from mlflow import MlflowClient
+
+    config = configure(
+        "run.mlflow={experiment: demo, tags: {team: 7}}",
+        "rewards.0.args.api_key=not-for-mlflow",
+    )
+    check_trackers(config)
+    events = Events()
+    for step in (1, 2):
+        with trackers(config, "now", events) as (track,):
+            track({"step": step, "reward/mean": step / 4, "eval/pass@4": 1, "grad_norm": None})
+    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("demo").experiment_id])
+    history = client.get_metric_history(run.info.run_id, "reward/mean")
+    assert [(metric.step, metric.value) for metric in history] == [(1, 0.25), (2, 0.5)] and not events
+    assert (run.info.status, run.info.run_name, run.data.tags["team"]) == ("FINISHED", "run", "7")
+    assert run.data.metrics["eval/pass_at_4"] == 1 and run.data.params["rollout.group_size"] == "4"
+    assert "not-for-mlflow" not in str(run.data.params)
 
 
 def test_a_resume_replaces_the_steps_that_it_repeats(configure, run_dir):
@@ -127,12 +151,9 @@ def test_wrong_settings_are_refused_before_the_run(configure):
             check_trackers(configure(f"run.wandb={wrong}"))
 
 
-def test_rows_reach_the_trackers_only_with_track(configure, run_dir):
+def test_a_row_reaches_the_log_and_the_trackers(configure, run_dir):
     sent = []
     folder = RunFolder(run_dir)
-    recorder = Recorder(configure(), folder, Terminal(), [sent.append])
-    recorder.step({"step": 0})
-    assert folder.logs.read("metrics.jsonl") == [{"step": 0}] and not sent
-    recorder.track()
-    recorder.track()
+    Recorder(configure(), folder, Terminal(), [sent.append]).step({"step": 0})
+    assert folder.logs.read("metrics.jsonl") == [{"step": 0}]
     assert sent == [{"step": 0}]

@@ -13,7 +13,6 @@ import transformers
 
 import rlsys
 from rlsys import InputError, RunError
-from rlsys.rewards import server
 from rlsys.rewards.arguments import TrainerState
 from rlsys.rewards.worker import RewardWorker
 from rlsys.training.plan import make_plan
@@ -153,7 +152,7 @@ def test_a_bare_file_without_a_usual_name_is_refused(job):
 @pytest.fixture
 def judge(monkeypatch):
     """Answers with the `statuses` first. It waits until `together` requests have come."""
-    monkeypatch.setattr(server, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("rlsys.rewards.http.FIRST_PAUSE", 0.001)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -174,7 +173,7 @@ def judge(monkeypatch):
 
 def test_a_server_is_asked_again_and_for_all_groups_at_once(job, judge):
     judge.statuses, config = [503, 429], job(OPENRLHF, {"fn": judge.url, "args": {"headers": {"Authorization": "k"}}})
-    assert scores(config).values == [10, 13] and make_plan(config).async_rewards == (0,)
+    assert scores(config).values == [10, 13] and make_plan(config).batched_rewards == (0,)
     asked = [
         {"query": [f"<s>ab{text}</s>"], "prompts": ["<s>ab"], "labels": ["e"], "key": "k"} for text in ("e", "ffff")
     ]

@@ -1,16 +1,16 @@
 import pytest
 import transformers
 
-from rlsys import InputError, RunError
+from rlsys import InputError
 from rlsys.model.tokenizer import Tokenizer
-from rlsys.rollout.worker import RolloutWorker
 from rlsys.training.plan import make_plan
 from tests import chats, games, tiny
+from tests.nodes import until
 
 
 def play(config):
     plan = make_plan(config)
-    return RolloutWorker(plan.config).generate([plan.train[0].request(0, with_row=True)])[0]
+    return games.play(plan.config, [plan.train[0].request(0, with_row=True)])[0]
 
 
 def chatter(configure, env):
@@ -30,16 +30,60 @@ def test_tokens_and_time_are_bounded(configure):
 
 
 @pytest.mark.parametrize(
-    ("env", "kind", "cause"),
-    [
-        ("args: {fault: raise}", RunError, "the environment, on prompt 'row-0', raised ZeroDivisionError"),
-        ("args: {fault: tuple}", RunError, "must return an rlsys.Reply"),
-        ("args: {level: 2}", InputError, "env.fn: cannot call it: .*'level'"),
-    ],
+    ("fault", "cause"), [("raise", "raised ZeroDivisionError"), ("tuple", "must return an rlsys.Reply")]
 )
-def test_a_faulty_environment_is_named(configure, env, kind, cause):
-    with pytest.raises(kind, match=cause):
-        play(chatter(configure, env))
+def test_a_faulty_environment_fails_its_episode(configure, fault, cause):
+    group = play(chatter(configure, f"args: {{fault: {fault}}}"))
+    assert not group.trajectories and len(group.failures) == 32
+    assert all(failure.cause.startswith(cause) for failure in group.failures)
+
+
+def test_an_environment_that_cannot_be_made_is_refused(configure):
+    with pytest.raises(InputError, match=r"env.fn: cannot call it: .*'level'"):
+        play(chatter(configure, "args: {level: 2}"))
+
+
+CLOSING = """
+import asyncio, os, pathlib, time, rlsys
+class Game:
+    def __init__(self, folder): self.folder = pathlib.Path(folder)
+    async def step(self, text):
+        self.text = text
+        if text == "sleep": time.sleep(600)
+        if text == "wait": await asyncio.sleep(600)
+        while text == "spin": pass
+        if text == "die": os._exit(7)
+        return rlsys.Reply(reward=1 / (text != "raise"))
+    async def close(self):
+        (self.folder / f"closed-{self.text}").touch()
+        assert self.text not in ("stuck", "sleep")
+"""
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_every_environment_is_closed(configure_chat, monkeypatch, tmp_path, isolated):
+    (tmp_path / "mine.py").write_text(CLOSING)
+    env = f"env={{fn: '{tmp_path}/mine.py:Game', timeout: 2, args: {{folder: {tmp_path}}}}}"
+    config = configure_chat({"prompt": "Go."}, "data.as_chat=true", "rewards=[]", env)
+    moves = ["fine", "raise", "stuck", "sleep", "wait", "spin"]
+    scripts = [f"{move}<|im_end|>" for move in moves + ["die"] * isolated]
+    played = chats.Played(config, monkeypatch, *scripts, isolated=isolated)
+    assert {file.name for file in tmp_path.glob("closed-*")} == {f"closed-{move}" for move in moves}
+    assert played.rewards() == [1, 0, 0, 0] and played.group.diagnostics["timed_out"] == 0.75
+    causes = [failure.cause.partition(":")[0] for failure in played.group.failures]
+    assert (
+        causes == ["raised ZeroDivisionError", "raised AssertionError"] + ["ended its process with status 7"] * isolated
+    )
+
+
+def test_an_environment_that_is_made_too_late_is_closed(configure, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import pathlib, time\nclass Game:\n  def __init__(self): [time.sleep(0.1) for _ in range(25)]\n"
+        "  def step(self, text): pass\n  def close(self): pathlib.Path(__file__).with_name('closed').touch()"
+    )
+    group = play(configure(f"env={{fn: '{tmp_path}/mine.py:Game', timeout: 0.2}}"))
+    assert group.diagnostics["timed_out"] == 1
+    until((tmp_path / "closed").exists, 20)
 
 
 def test_tools_are_told_through_the_chat_template(configure, tmp_path):

@@ -55,6 +55,26 @@ def run(*calls):
     return asyncio.run(together())
 
 
+def buckets_of(model):
+    return [{f"model.{name}": to_array(parameter) for name, parameter in model.named_parameters()}]
+
+
+def scaled_models(load, count):
+    """By version, a model whose weights are larger than those of the one before."""
+    models = {version: load() for version in range(count)}
+    for version, model in models.items():
+        for parameter in model.parameters():
+            parameter.data *= 1 + version / 10
+    return models
+
+
+async def loading(engine, versions, every):
+    """Gives a busy engine each of the `versions` in turn, after `every` steps."""
+    for version, buckets in versions.items():
+        await after(every, asyncio.sleep(0))
+        engine.load(version, buckets)
+
+
 def new_inputs(episodes):
     """The distinct tokens of the episodes that no decoding step has read, counted without the cache's help."""
     turns = [turn.trajectories[0].segments[0] for turns in episodes for turn in turns]
@@ -123,11 +143,31 @@ def test_nothing_that_is_kept_outlives_new_weights(start, model, architecture):
     (first,) = run(engine.generate(request, SamplingParams(1), Turn("kept", 0, 0)))
     for parameter in other.parameters():
         parameter.data *= 1.3
-    engine.load([{f"model.{name}": to_array(parameter) for name, parameter in other.named_parameters()}])
+    engine.load(1, buckets_of(other))
     longer = replace(request, tokens=np.append(request.tokens, first.trajectories[0].ids()))
     (second,) = run(engine.generate(longer, SamplingParams(1), Turn("kept", 0, 1)))
     assert second.prefilled == len(longer.tokens)
     plain.assert_scored_as(other, [second])
+
+
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "bloom"])
+def test_weights_change_in_the_middle_of_a_completion(start, model, architecture):
+    engine = start(architecture, "max_new_tokens: 12, min_new_tokens: 11, max_sequences: 7")
+    models = scaled_models(lambda: plain.load(model(architecture)), 3)
+    calls = [engine.generate(request, SamplingParams(3)) for request in tiny.requests(3)]
+    new_weights = loading(engine, {version: buckets_of(models[version]) for version in (1, 2)}, every=3)
+    *groups, turns, _ = run(*calls, episode(engine, 0, turns=2), new_weights)
+    assert [set(group.trajectories[0].versions) for group in groups] == [{0, 1, 2}, {0, 1, 2}, {2}]
+    plain.assert_scored_by_version(models, [*groups, *turns])
+
+
+def test_weights_change_in_the_middle_of_a_frame(configure_world):
+    plan = make_plan(configure_world("rollout={proposer: sample, diversity_penalty: 0.1}"))
+    engine, models = TorchEngine(plan.config), scaled_models(lambda: plain.load_for(plan.config), 4)
+    new_weights = loading(engine, {version: buckets_of(models[version]) for version in (1, 2, 3)}, every=2)
+    group, _ = run(engine.generate(plan.train[0].request(0), SamplingParams(3)), new_weights)
+    assert set(group.trajectories[0].versions) == {0, 1, 2, 3}
+    plain.assert_scored_by_version(models, [group])
 
 
 def test_a_request_over_the_budget_is_refused_and_harms_no_other(start, model):
@@ -170,7 +210,7 @@ def test_an_episode_waits_for_no_other(configure, tmp_path):
         "    return rlsys.Reply('a', self.number > 0 or ENDED.wait(20))"
     )
     plan = make_plan(configure(games.ONE_TOKEN, f"env={{fn: '{tmp_path}/mine.py:Game', max_turns: 3}}"))
-    (group,) = RolloutWorker(plan.config).generate([plan.train[0].request(0, with_row=True)])
+    (group,) = games.play(plan.config, [plan.train[0].request(0, with_row=True)])
     assert [trajectory.environment_reward for trajectory in group.trajectories] == [3] * 4
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from rlsys import InputError
+from rlsys.runs.checkpoints import damage_of, require_intact
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.logs import METRICS
 from rlsys.training.plan import make_plan
@@ -153,7 +154,6 @@ def test_two_runs_cannot_write_one_folder(configure):
     ("file", "damage"),
     [
         ("weights", lambda text: text[:2]),
-        ("weights", lambda text: "1235"),
         ("checkpoint.json", lambda text: text[:30]),
         ("checkpoint.json", lambda text: text.replace('"step": 4', '"step": 5')),
     ],
@@ -169,6 +169,17 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(configure, folder,
             assert checkpoint.step == 2 and [row["step"] for row in folder.logs.read(METRICS)] == [1, 2]
     (aside,) = folder.checkpoints.folder.glob("damaged-step-000004-*")
     assert [kind for kind, message in told if aside.name in message] == ["damaged"] and (aside / file).exists()
+
+
+def test_a_checkpoint_in_which_a_reader_has_found_damage_is_set_aside_too(folder):
+    checkpoint = folder.checkpoints.open()
+    file = checkpoint.path / "weights"
+    assert damage_of(file, checkpoint.files["weights"]) is None
+    file.write_text("1235")
+    with pytest.raises(InputError, match="step-000004/weights is missing, or not as it was written"):
+        require_intact(file)
+    folder.checkpoints.reject(4, damage_of(file, checkpoint.files["weights"]))
+    assert folder.rewind(print).step == 2 and folder.checkpoints.steps() == [2]
 
 
 def test_a_run_with_no_whole_checkpoint_is_left_as_it_is(configure, folder):

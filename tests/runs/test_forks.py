@@ -118,7 +118,7 @@ def test_what_the_weights_do_not_allow_is_refused(parent, fork, model, tmp_path,
 
 
 def test_a_damaged_checkpoint_of_the_parent_is_not_taken(parent, fork):
-    (parent.checkpoints.open().path / "weights").write_text("weights of 5")
+    (parent.checkpoints.open().path / "weights").write_text("weights")
     with pytest.raises(InputError, match=r"run\.from: .*step-000004/weights is"), opened(fork()):
         pass
 
@@ -137,6 +137,25 @@ def test_the_prompts_go_on_where_the_parent_left_them_and_other_data_starts_at_i
     assert first_rows(fork(f"data={{train: {more}, shuffle: false}}")) == [0, 1, 2, 3]
     child = train_to(larger, 6)
     assert first_rows(fork(f"run={{dir: {tmp_path}/grandchild, from: {child.path}}}")) == whole[26:30]
+
+
+def test_the_prompts_that_a_streaming_parent_passed_over_come_first(configure, tmp_path):
+    def rows(config, count):
+        plan = make_plan(config)
+        order = PromptOrder.of(plan.config, len(plan.train), plan.parent)
+        return [order.index(plan.parent.step + batch, 0) for batch in range(count)]
+
+    def fork_of(parent, name):
+        return configure(
+            "data={shuffle: false, prompts_per_step: 1}", f"run={{dir: {tmp_path / name}, from: {parent}}}"
+        )
+
+    config = configure("data.shuffle=false", "sync={streaming: true, offset: 2}")
+    with opened(config), RunFolder(config.run.dir).saving(1, keep=1) as checkpoint:
+        checkpoint.driver = {"streaming": {"next_place": 8, "starts": [[0, 0], [2, 0], [3, 0], [7, 1]]}}
+    child = fork_of(config.run.dir, "child")
+    assert rows(child, 6) == [0, 2, 3, 7, 8, 9]
+    assert rows(fork_of(train_to(child, 2).path, "grandchild"), 5) == [2, 3, 7, 8, 9]
 
 
 def test_a_saved_config_does_not_pass_its_own_step_on_to_a_further_run(fork, tmp_path):
@@ -182,7 +201,6 @@ def test_a_reference_that_reads_the_tokens_otherwise_is_refused(
     drawer = drawing.add_bits(tiny.write_model(tmp_path / "drawer"), bits=3)
     for reference, cause in {
         swapped: "its token .* is 'h', and the policy's is 'g'",
-        model(vocab_size=64): "its head has 64 classes",
         model("gpt2", n_positions=16): "it reads 16 tokens",
         drawer: "model.kind: is text, but .* holds a interleaved model",
         tmp_path / "nowhere": "no folder",

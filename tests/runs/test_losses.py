@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 import rlsys
 from rlsys import InputError
 from rlsys.data import prompts
-from rlsys.learner.storage import POLICY_PREFIX, export_model
+from rlsys.learner.export import export_model
+from rlsys.learner.storage import POLICY_PREFIX
 from rlsys.model.loading import read_policy
 from rlsys.runs.best import is_new_best
 from rlsys.runs.folder import RunFolder

@@ -103,7 +103,9 @@ def test_the_launcher_starts_containers_with_the_token_in_their_home_and_gpus_on
 def test_images_have_the_extras_that_a_config_can_ask_for_and_run_without_root(target):
     (installed,) = re.findall(r"pip install .*'\.\[(.*?)\]'", "\n".join(instructions(target)))
     extras = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"])
-    left_out = {"dev", "bench", "digits", "lpips"} | ({"vllm"} if target == "cpu" else set())
+    left_out = {"dev", "bench", "digits", "lpips", "reasoning-gym", "rlvr-world"} | (
+        {"vllm"} if target == "cpu" else set()
+    )
     assert set(installed.split(",")) == extras - left_out
     assert [line for line in instructions(target) if line.startswith("USER ")][-1] == "USER 1000"
     assert ("NVIDIA_VISIBLE_DEVICES=all" in image_environment(target)) == (target != "cpu")

@@ -8,13 +8,14 @@ import pytest
 
 import rlsys
 from rlsys.cluster.placement import Node, check_store, place
-from rlsys.config.schema import ROLES
+from rlsys.cluster.schedule import store_bytes
+from rlsys.config.cluster import ROLES
 from rlsys.examples import gsm8k
+from rlsys.examples.agent import make_data as agent_data
 from rlsys.examples.quickstart import make_data
 from rlsys.examples.quickstart.rewards import answer_share
 from rlsys.training.plan import make_plan
-from rlsys.training.schedule import store_bytes
-from tests import tiny
+from tests import chats, tiny
 
 
 def test_the_config_page_is_current():
@@ -33,6 +34,26 @@ def test_the_quickstart_holds_out_its_names_and_cities():
     assert texts == {split: make_data.data_file(split) for split in texts}
     words = {row["answer"] for row in map(json.loads, texts["eval"].splitlines()) if not row["answer"].isdigit()}
     assert len(words) > 20 and not any(word in texts["train"] for word in words)
+
+
+def test_the_agents_data_holds_out_its_facts():
+    texts = {split: Path(agent_data.__file__).with_name(f"{split}.jsonl").read_text() for split in agent_data.ROWS}
+    assert texts == {split: agent_data.data_file(split) for split in texts}
+    words = {row["answer"] for row in map(json.loads, texts["eval"].splitlines()) if not row["answer"].isdigit()}
+    assert len(words) > 15 and not any(word in texts["train"] for word in words)
+
+
+@pytest.mark.parametrize("withhold", [False, True])
+def test_the_shipped_agent_searches_and_answers(chat_model, monkeypatch, withhold):
+    config = rlsys.load_config(
+        "agent", [f"model.path={chat_model()}", "rollout.max_new_tokens=30", f"env.args.withhold={withhold}"]
+    )
+    row = json.loads(Path(config.data.train).read_text().partition("\n")[0])
+    name = row["prompt"].split()[2]
+    scripts = [f"search({name})<eos>", f"{row['answer']}<eos>"], ["search(Nobody)<eos>"] * 3
+    played = chats.Played(config, monkeypatch, *scripts)
+    found = played.group.trajectories[0].turns[1]["content"]
+    assert played.rewards() == [1, 0] and (found == "None." if withhold else row["answer"] in found)
 
 
 def test_the_quickstarts_partial_credit():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlsys import RunError
-from rlsys.learner.storage import export_model
+from rlsys.learner.export import export_model
 from rlsys.model.loading import read_policy
 from rlsys.rollout.engines.vllm import shard
 from rlsys.rollout.worker import RolloutWorker

@@ -16,7 +16,7 @@ from rlsys.training.plan import make_plan
 from rlsys.trajectory import Request
 from tests import games, plain, seeing, tiny, worlds
 from tests.local import LocalJob, random_rewards, requests_for
-from tests.rollout.test_serving import after, episode, run
+from tests.rollout.test_serving import after, episode, loading, run
 from tests.vllm.conftest import VLLM, WIDE
 
 SHAPED = "rollout={temperature: 0.6, top_p: 0.8, top_k: 9, min_new_tokens: 2, max_new_tokens: 12}"
@@ -128,8 +128,52 @@ def test_requests_join_and_leave_between_tokens_each_with_its_temperature(config
     assert [turn.prefilled for turn in turns] == [72 - 64, 85 - 64, 98 - 96]  # its cache has whole blocks of 32
 
 
+@pytest.mark.parametrize("lora", ["lora.rank=0", "lora={rank: 8, alpha: 64}"])
+def test_weights_change_in_the_middle_of_a_completion(configure_vllm, lora):
+    lengths = "rollout={min_new_tokens: 11, max_new_tokens: 12}"
+    job, requests = LocalJob(configure_vllm(lora, lengths, "sync={streaming: true, offset: 2}")), long_requests(2)
+    engine, versions = job.rollout.engine, {}
+    for version in range(3):
+        versions[version] = [{name: array.copy() for name, array in bucket.items()} for bucket in job.learner.weights()]
+        groups = job.rollout.generate(requests)
+        job.train(groups, random_rewards(groups, version))
+    calls = (engine.generate(request, SamplingParams(3)) for request in requests)
+    *groups, _ = run(*calls, loading(engine, {version: versions[version] for version in (1, 2)}, every=4))
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    assert all(
+        set(t.versions) == {0, 1, 2} and len(t.ids()) == 12 and tiny.EOS not in t.ids()[:-1] for t in trajectories
+    )
+    policy = job.learner.policy
+    packed = policy.pack(trajectories, 4096)
+    (micro,), table, sampled_by = (
+        packed.micro_batches,
+        packed.tables["text"],
+        np.concatenate([t.versions for t in trajectories]),
+    )
+    rows = micro.rows["text"]
+    for version, buckets in versions.items():
+        with torch.no_grad():
+            weights.load_buckets(policy.trained_parameters(), buckets)
+            own = policy.heads()["text"].logprobs(policy(micro.tree)[micro.nodes["text"]], table.choices[rows])
+        gaps, is_own = (own - table.sampler_logprobs[rows]).abs()[:, 0], torch.tensor(sampled_by)[rows] == version
+        assert gaps[is_own].max() < 1e-3 and gaps[~is_own].max() > 0.01
+
+
 def test_turns(configure_vllm, tmp_path):
     games.turns_keep_their_ids_and_only_they_are_trained(configure_vllm, tmp_path)
+
+
+def test_an_agents_calls_have_limits_of_their_own(configure_vllm):
+    sampling = "rollout={temperature: 12, group_size: 16, max_new_tokens: 8}"
+    plan = make_plan(configure_vllm("rewards=[]", "env.agent=tests.programs:limited", sampling))
+    (group,) = games.play(plan.config, [plan.train[0].request(0, with_row=True)])
+    short, stopped = zip(
+        *([s.steps["text"].choices[:, 0] for s in made.segments] for made in group.trajectories), strict=True
+    )
+    stops = [tiny.TOKENS.index(letter) for letter in "efgh"]
+    assert max(map(len, short)) == 2 and max(map(len, stopped)) > 2
+    assert any(ids[-1] in stops for ids in stopped) and not any(np.isin(ids[:-1], stops).any() for ids in stopped)
+    assert [made.environment_reward for made in group.trajectories] == [0] * 16
 
 
 def test_frames_are_sampled_among_the_codes_from_bounded_memory(configure_world, tmp_path):

@@ -19,7 +19,7 @@ from rlsys.runs.folder import INPUTS
 from rlsys.utils.folders import users_files
 
 _PACKAGE = Path(__file__).parents[2]
-_PACKAGE_DATA = ("reporting/page.html",)  # what a run reads of the package, beside its modules
+_PACKAGE_DATA = ("reporting/*.html", "model/kernels/*.cpp")  # what a run reads of the package, beside its modules
 
 
 def pack_job(folder: Path, config: Config, shipment: Shipment) -> Path | None:
@@ -52,7 +52,7 @@ def pack_rlsys(folder: Path) -> None:
     for file in users_files(_PACKAGE):
         name = file.relative_to(_PACKAGE)
         is_module = file.suffix == ".py" and file.with_name("__init__.py").exists()
-        if is_module or name.as_posix() in _PACKAGE_DATA:
+        if is_module or any(map(name.match, _PACKAGE_DATA)):
             _copy(file, folder / "rlsys" / name)
 
 
@@ -66,7 +66,8 @@ def _pack_files(destination: Path, config: Config, shipment: Shipment) -> tuple[
         other = sources.setdefault(_normalised(file), file)
         if not other.samefile(file):
             raise InputError(f"data: {other} and {file} are two files, which would be shipped under one name")
-    data_paths = [path for path in (config.data.train, config.data.eval) if path and path not in shipment.left.values()]
+    data_paths = [source.path for which in ("train", "eval") for source in config.data.sources(which)]
+    data_paths = [path for path in data_paths if path not in shipment.left.values()]
     folders = {path for path in map(Path, data_paths) if path.is_absolute() and path.is_dir()}
     # A path such as `a/../b.png` needs the folders that it passes through.
     steps_up = {parent for file in shipment.files for parent in file.parents if parent.name == ".."}

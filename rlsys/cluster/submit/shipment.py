@@ -47,7 +47,9 @@ def find_shipment(config: Config, shared: Sequence[Path]) -> Shipment:
             raise InputError(f"{key}: no file {value}. If only the cluster has it, name its folder with --shared")
         elif role == "data":
             with blaming(key):
-                data = attachments(with_kind, key.removeprefix("data."))
+                which, _, place = key.removeprefix("data.").partition(".")
+                source = with_kind.data.sources(which)[int(place.removesuffix(".path") or 0)]
+                data = attachments(with_kind.for_source(which, source), which)
             shipment.files.extend(data.files + data.media)
             shipment.listing.extend(_list_data(key, path, data))
             if data.media and with_kind.model.kind == "auto":

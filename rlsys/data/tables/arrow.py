@@ -41,9 +41,16 @@ def from_hub(name: str, subset: str | None, split: str) -> Shard:
         raise ValueError(
             f"{name} is no file or folder, and the hub did not supply its split {split}: {cause}"
         ) from None
+    return from_dataset(f"{name} ({split})", loaded)
+
+
+def from_dataset(name: str, dataset: Any) -> Shard:
+    """Returns the rows of a `datasets.Dataset`."""
+    if dataset.format["type"] == "custom":
+        raise ValueError(f"{name} has a transform, which would not be applied; use `map` in its place")
     # Indexing follows the data set's indices mapping, which its underlying table knows nothing of.
-    rows = loaded.with_format("arrow")
-    return Shard(f"{name} ({split})", Path.cwd(), len(rows), lambda index: _cells(rows[index]))
+    rows = dataset.with_format("arrow")
+    return Shard(name, Path.cwd(), len(rows), lambda index: _cells(rows[index]), content=dataset._fingerprint)
 
 
 def _mapped_arrow(path: Path) -> pyarrow.Table:

@@ -33,6 +33,8 @@ class Shard:
     read: Callable[[int], dict[str, Any]]  # raises ValueError with the cause
     line: Callable[[int], int] = lambda index: index + 1
     files: Sequence[Path] = ()  # all that another machine needs to read it
+    content: str = ""  # without files: a digest by which two shards of the same rows are recognised
+    is_cut: bool = False  # its function has more rows
 
 
 class Table(Sequence[Row]):

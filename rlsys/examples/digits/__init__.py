@@ -33,11 +33,33 @@ def judged(completions: Sequence[str], drawn_images: Drawn, answer: Sequence[str
     return ((_fitted("judge").predict(pictures) == int(answer[0])) * valid).tolist()
 
 
+def bold(drawn_images: Drawn, answer: Sequence[str]) -> list[float]:
+    """1 where the picture has more ink than nineteen in twenty real ones of that digit."""
+    least = _bold_ink(int(answer[0]))
+    return [float(len(images) > 0 and (1 - images[0]).mean() > least) for images in drawn_images]
+
+
+def bold_classifier(completions: Sequence[str], drawn_images: Drawn, answer: Sequence[str]) -> list[float]:
+    """What `classifier` gives for a picture that is `bold`, and 0 for any other."""
+    return np.multiply(classifier(completions, drawn_images, answer), bold(drawn_images, answer)).tolist()
+
+
+def bold_judged(completions: Sequence[str], drawn_images: Drawn, answer: Sequence[str]) -> list[float]:
+    """1 where the picture is `bold`, and is `judged` right."""
+    return np.multiply(judged(completions, drawn_images, answer), bold(drawn_images, answer)).tolist()
+
+
 def variety(drawn_images: Drawn) -> list[float | None]:
     """The mean absolute difference between the pictures of a group, for each of its members."""
     pictures = [images[0] for images in drawn_images if len(images)]
     distances = [np.abs(one - other).mean() for one, other in combinations(pictures, 2)]
     return [float(np.mean(distances)) if distances else None] * len(drawn_images)
+
+
+@cache
+def _bold_ink(digit: int) -> float:
+    images, labels = load_digits()
+    return float(np.quantile(images[labels == digit].mean(1), 0.95))
 
 
 @cache

@@ -33,9 +33,11 @@ def prepare(destination: Path) -> None:
         for image, file in zip(images, files, strict=True):
             Image.fromarray((255 * (1 - image)).round().astype(np.uint8).reshape(8, 8)).save(folder / file)
 
-        prompts = [{"prompt": f"draw {a} + {b}", "answer": str(a + b)} for a, b in sums]
-        # The first ten ask for each digit once, and are those that an evaluation draws.
-        _write(folder / "draw.jsonl", prompts)
+        prompts = {(a, b): {"prompt": f"draw {a} + {b}", "answer": str(a + b)} for a, b in sums}
+        # RL never sees one sum for each digit, apart from 0, which has only one.
+        held_out = [prompts.pop((digit // 2, digit - digit // 2)) for digit in range(1, 10)]
+        _write(folder / "draw.jsonl", prompts.values())
+        _write(folder / "draw-held-out.jsonl", held_out)
         demonstrations = [
             {"prompt": f"draw {a} + {label - a}", "completion": f"{label}<image>", "completion_images": [file]}
             for file, label in zip(files, labels.tolist(), strict=True)

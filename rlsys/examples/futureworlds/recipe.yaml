@@ -1,8 +1,8 @@
 # The published recipe of FutureWorlds (arXiv 2610.01019), for a Llama with its vocabulary of 9,008 tokens.
-# Give model.path, world.codec, data.train and data.eval, and the world.action_ranges with which the model was trained.
+# Give model.path, which `rlsys world convert` writes, and data.train and data.eval.
 run: {dir: runs/futureworlds, steps: 200, eval_every: 50, checkpoint_every: 50}
 model: {kind: world, precision: fp32}
-world: {horizon: 10, recent: 6, frame_codes: 4375, context_codes: 4375, action_bins: 256, action_ranges: "???"}
+world: {horizon: 10, recent: 6, frame_codes: 4375, context_codes: 4375, action_bins: 256, fit_action_ranges: false}
 data: {prompts_per_step: 16}
 rewards: [{fn: neg_mae}, {fn: neg_lpips}]
 rollout: {proposer: grouped_beam, group_size: 4, beams: 2, diversity_penalty: 0.1, max_sequences: 32}

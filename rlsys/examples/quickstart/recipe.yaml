@@ -1,7 +1,16 @@
 # Teaches a small chat model to answer a question about a sentence in one word.
 run: {dir: runs/quickstart, steps: 40, seed: 0, eval_every: 20, checkpoint_every: 20}
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
-data: {train: train.jsonl, eval: eval.jsonl, prompts_per_step: 4}
+data:
+  train: train.jsonl
+  eval: eval.jsonl
+  prompts_per_step: 4
+  # RL reinforces only what the model sometimes does. Without an example, many runs never try the bare word.
+  system_prompt: |-
+    user
+    Zoe is 12. How old is the person? Answer in one word.
+    assistant
+    12
 rewards:
   - {fn: exact_match, weight: 0.5}
   - {fn: "rewards.py:answer_share", weight: 0.5}
@@ -12,4 +21,4 @@ algorithm:
   # and the model could settle on "The person is 37".
   advantage: group_centered
   reference: {divergence: jsd, beta: 0.04}
-optimizer: {lr: 3.0e-5}
+optimizer: {lr: 1.0e-5}

@@ -38,7 +38,7 @@ class BitCodec(CheckedCodec):
     """The job's `ImageCodec`, with NumPy arrays in and out. Its `shape` is an image's (steps, bits)."""
 
     KEY = "interleaved.codec"
-    BUILT_IN = BSQCodec
+    BUILT_IN = (BSQCodec,)
     NEEDS = ("encode", "decode", "steps", "bits")
 
     def __init__(self, settings: InterleavedConfig, model: Path) -> None:

@@ -75,7 +75,7 @@ class Interleaved(Kind):
         ]
 
     def load_data(self, started: datetime) -> Dataset:
-        from rlsys.data.prompts import load_rows
+        from rlsys.data.mixture import load_rows
         from rlsys.kinds.interleaved.rows import DrawingRowReader
 
         return load_rows(DrawingRowReader(self.config, self.load_tokenizer(started)))

@@ -87,5 +87,5 @@ def model(base: str, codec: str, destination: Path, *, begin_token: str, end_tok
         tokenizer.save(extended)
         backbone.config.save_pretrained(extended)
         backbone.generation_config.to_json_file(extended / "generation_config.json")
-        InterleavedPolicy(backbone, settings, extended).save(folder, extended)
+        InterleavedPolicy(backbone, settings, extended).save_new(folder, extended)
     Terminal().say(f"A model that draws {steps} steps of {bits} bits is in {destination}")

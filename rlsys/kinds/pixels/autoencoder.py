@@ -1,26 +1,18 @@
-"""What the built-in codecs are made of: a convolutional encoder and decoder, and a folder to keep them in."""
+"""What the codecs that rlsys trains are made of: a convolutional encoder and decoder."""
 
 import math
-from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from rlsys.errors import InputError
-from rlsys.utils.files import write_json
-from rlsys.utils.formats import CODEC_FORMAT, read_versioned
+from rlsys.kinds.pixels.stored_codec import StoredCodec
 
-FILES = _SETTINGS, _WEIGHTS = "codec.json", "codec.safetensors"
 _GROUPS = 4
 _WIDEST = 4  # times the first stage's channels
 
 
-class Autoencoder(nn.Module):
+class Autoencoder(StoredCodec):
     """`forward` reconstructs [images, 3, height, width] in [0, 1], through the quantiser that a subclass adds."""
-
-    KIND: ClassVar[str]
 
     def __init__(self, height: int, width: int, patch: int, latents: int, channels: int, **quantiser: Any) -> None:
         super().__init__()
@@ -29,24 +21,6 @@ class Autoencoder(nn.Module):
         self.settings = {"height": height, "width": width, "patch": patch, **quantiser, "channels": channels}
         self.grid = (height // patch, width // patch)
         self.encoder, self.decoder = _encoder(patch, channels, latents), _decoder(patch, channels, latents)
-
-    @classmethod
-    def load(cls, folder: Path, key: str) -> Self:
-        """Returns the codec that is saved in `folder`. An InputError names `key`, the setting that gave the folder."""
-        stored = read_versioned(folder / _SETTINGS, CODEC_FORMAT, key)
-        if cls.KIND not in stored:
-            raise InputError(f"{key}: {folder} holds no {cls.KIND.upper()} codec; it may be for another kind of model")
-        try:
-            codec = cls(**stored[cls.KIND])
-            codec.load_state_dict(load_file(folder / _WEIGHTS))
-        except (TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
-            raise InputError(f"{key}: the codec in {folder} is damaged: {' '.join(str(error).split())[:200]}") from None
-        return codec.eval()
-
-    def save(self, folder: Path) -> None:
-        """Writes the codec's settings and weights into `folder`."""
-        write_json(folder / _SETTINGS, {"format_version": CODEC_FORMAT, self.KIND: self.settings})
-        save_file(self.state_dict(), folder / _WEIGHTS)
 
     def summary(self) -> str:
         """Returns a few words for the user on how many codes an image takes."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlsys.errors import InputError
-from rlsys.kinds.pixels.autoencoder import FILES, Autoencoder
+from rlsys.kinds.pixels.stored_codec import FILES, StoredCodec, load_codec
 from rlsys.utils.files import files_fingerprint
 from rlsys.utils.functions import is_function_spec, load_function
 from rlsys.utils.tensors import local_device
@@ -47,7 +47,7 @@ class CheckedCodec:
     """The codec that `settings` name for the model in the folder `model`. Any fault of the codec is an InputError."""
 
     KEY: ClassVar[str]  # the config key that names the codec
-    BUILT_IN: ClassVar[type[Autoencoder]]
+    BUILT_IN: ClassVar[tuple[type[StoredCodec], ...]]
     NEEDS: ClassVar[tuple[str, ...]]  # the attributes that a user's codec must have
 
     def __init__(self, settings: CodecSettings, model: Path) -> None:
@@ -59,12 +59,12 @@ class CheckedCodec:
         if folder := _built_in_folder(settings, model):
             if settings.codec_args:
                 raise InputError(f"{self.KEY}_args: only your own codec takes these")
-            self._inner = self.BUILT_IN.load(folder, self.KEY)
+            self._inner = load_codec(folder, self.BUILT_IN, self.KEY)
             bundled = model / _BUNDLED
             if (
                 bundled.is_dir()
                 and bundled != folder
-                and _digest(self.BUILT_IN.load(bundled, self.KEY), None) != _digest(self._inner, None)
+                and _digest(load_codec(bundled, self.BUILT_IN, self.KEY), None) != _digest(self._inner, None)
             ):
                 raise InputError(f"{self.KEY}: {folder} is not the codec in {bundled}, whose codes the model knows")
         else:
@@ -103,7 +103,7 @@ class CheckedCodec:
 
 
 def _digest(codec: Any, user_identity: Any) -> str:
-    identity = codec.settings if isinstance(codec, Autoencoder) else user_identity
+    identity = codec.settings if isinstance(codec, StoredCodec) else user_identity
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
     for tensor in codec.state_dict().values() if isinstance(codec, nn.Module) else ():
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())

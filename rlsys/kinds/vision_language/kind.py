@@ -41,7 +41,7 @@ class VisionLanguage(Kind):
             )
 
     def load_data(self, started: datetime) -> Dataset:
-        from rlsys.data.prompts import load_rows
+        from rlsys.data.mixture import load_rows
         from rlsys.kinds.vision_language.rows import ImageRowReader
 
         return load_rows(ImageRowReader(self.config, self.load_tokenizer(started)))

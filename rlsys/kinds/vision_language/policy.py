@@ -127,11 +127,6 @@ class VisionLanguagePolicy(Policy):
             inputs["per_layer_inputs"] = self.text_model.get_per_layer_inputs(tokens, None)
         return self.text_model(inputs_embeds=embeds, **inputs)
 
-    def save(self, folder: Path, source: Path) -> None:
-        self.model.base_model._modules.update(self._tower)
-        self.model.base_model._parameters.update(self._tower_parameters)
-        super().save(folder, source)
-
     @property
     def _trains_tower(self) -> bool:
         return not self._frozen and self.model.get_input_embeddings().weight.requires_grad

@@ -67,7 +67,26 @@ class Processor(Tokenizer):
         self, content: str | Messages, pictures: Sequence[Picture], template_args: Mapping[str, Any]
     ) -> np.ndarray:
         """Returns a prompt's ids, with content ids at each image's positions. Raises ValueError with the cause."""
-        text = self._marked(content, len(pictures), template_args)
+        return self._with_images(self._marked(content, len(pictures), template_args), pictures, is_prompt=True)
+
+    def turn_inputs(
+        self, last: int | None, messages: Messages, pictures: Sequence[Picture], template_args: Mapping[str, Any] | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if not pictures:
+            return super().turn_inputs(last, messages, pictures, template_args)
+        arguments = template_args or {}
+        if last is None:
+            return self.encode_with(messages, pictures, arguments), self.encode_marked(
+                messages, len(pictures), arguments
+            )
+        last_token = self.decode([last], special=True)
+        in_parts = [message | {"content": _parts(message.get("content"))} for message in messages]
+        text = self.chat.between_turns(last_token, in_parts, arguments, self.end_tokens)
+        marked = np.array(self.continuation(last_token, text, {}), np.int32)
+        return self._with_images(text, pictures, is_prompt=False), marked
+
+    def _with_images(self, text: str, pictures: Sequence[Picture], *, is_prompt: bool) -> np.ndarray:
+        """Returns the ids of a text that has a mark for each of the `pictures`."""
         mark = str(self._processor.image_token)
         if text.replace(encoding.BREAK, "").count(mark) > text.count(mark):
             raise ValueError(f"a message holds the model's image token; write {IMAGE_TAG} where an image goes")
@@ -77,7 +96,7 @@ class Processor(Tokenizer):
                 raise ValueError("the prompt holds the model's image token, but the row has no image")
             return tokens
         images = [open_picture(picture) for picture in pictures]
-        tokens = self._expanded(text, images)
+        tokens = self._expanded(text, images, is_prompt=is_prompt)
         positions = np.flatnonzero(tokens == self.placeholder)
         counts = [len(positions)]
         if len(images) > 1:
@@ -111,18 +130,18 @@ class Processor(Tokenizer):
         if config_file.exists() and "image_processor" in (stored := json.loads(config_file.read_bytes())):
             write_json(config_file, stored | {"image_processor": json.loads(changed.to_json_string())})
 
-    def _expanded(self, text: str, images: Sequence[Image.Image]) -> np.ndarray:
+    def _expanded(self, text: str, images: Sequence[Image.Image], *, is_prompt: bool) -> np.ndarray:
         """Returns the ids of a text with all the positions of its images. The processor knows nothing of breaks."""
         ids: list[int] = []
         waiting = iter(images)
         for piece in text.split(encoding.BREAK):
             count = piece.count(str(self._processor.image_token)) if piece != text else len(images)
             if count:
-                adds_start = not ids and self._lacks_start(piece)
+                adds_start = is_prompt and not ids and self._lacks_start(piece)
                 inputs = self._run([piece], [list(islice(waiting, count))], add_special_tokens=adds_start)
                 ids += inputs["input_ids"][0].tolist()
             else:
-                ids += self.continuation("\n", piece, {}) if ids else self.encode(piece, {})
+                ids += self.continuation("\n", piece, {}) if ids or not is_prompt else self.encode(piece, {})
         return np.array(ids, np.int64)
 
     def _lacks_start(self, text: str) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from rlsys.data.images import open_picture
 from rlsys.errors import RunError
 from rlsys.kinds.vision_language.processor import Processor
-from rlsys.rollout.engines.vllm.text_loop import VllmTextLoop
+from rlsys.rollout.engines.vllm.text_loop import Sampled, VllmTextLoop
 from rlsys.trajectory import Request, Trajectory
 
 
@@ -33,8 +33,8 @@ class VllmImageLoop(VllmTextLoop):
             raise RunError(f"{error}. Every node must see the images, unchanged") from None
         return {"prompt_token_ids": request.marked.tolist(), "multi_modal_data": {"image": images}}
 
-    def _trajectory(self, request: Request, answer: Any) -> Trajectory:
-        vllm_ids = answer.prompt_token_ids
+    def _trajectory(self, request: Request, answer: Sampled) -> Trajectory:
+        vllm_ids = answer.prompt
         if vllm_ids != np.where(request.tokens < 0, self._tokenizer.placeholder, request.tokens).tolist():
             raise RunError(
                 f"vLLM lays out the images of prompt {request.prompt_id!r} in other tokens ({len(vllm_ids)}) than the "

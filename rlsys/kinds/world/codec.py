@@ -1,7 +1,7 @@
 """The codec of a world model, with checks of what it returns."""
 
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlsys.errors import InputError
 from rlsys.kinds.pixels.codec import CheckedCodec, describe_value
+from rlsys.kinds.world.compressive import CompressiveCodec
 from rlsys.kinds.world.config import WorldConfig
 from rlsys.kinds.world.fsq import FSQCodec
 from rlsys.utils.tensors import canonical, to_array, to_tensor
@@ -30,15 +31,15 @@ class VideoCodec(Protocol):
 
 
 class Codec(CheckedCodec):
-    """The job's `VideoCodec`, with NumPy arrays in and out. `classes` is known only for the built-in codec."""
+    """The job's `VideoCodec`, with NumPy arrays in and out. `vocabulary` is known only for a built-in codec."""
 
     KEY = "world.codec"
-    BUILT_IN = FSQCodec
+    BUILT_IN: ClassVar[tuple[type[FSQCodec | CompressiveCodec], ...]] = (FSQCodec, CompressiveCodec)
     NEEDS = ("tokenize", "detokenize")
 
     def __init__(self, world: WorldConfig, model: Path) -> None:
         super().__init__(world, model)
-        self.classes = self._inner.classes if isinstance(self._inner, FSQCodec) else None
+        self.vocabulary = vocabulary_of(self._inner) if isinstance(self._inner, FSQCodec | CompressiveCodec) else {}
 
     @torch.inference_mode()
     def encode(self, videos: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -78,6 +79,11 @@ class Codec(CheckedCodec):
         video = self._call("detokenize", self._inner.detokenize, context_codes.repeat(len(frames), 1, 1), frames)
         shape = (len(frames), frames.shape[1] + 1, 3)
         return self._pixels("detokenize, which gives frame 0 too,", video, shape)[:, 2:].numpy()[inverse]
+
+
+def vocabulary_of(codec: FSQCodec | CompressiveCodec) -> dict[str, Any]:
+    """Returns the keys of `world` that follow from a built-in codec."""
+    return {"frame_codes": codec.frame_codes, "context_codes": codec.context_codes}
 
 
 def _is_codes(part: Any) -> bool:

@@ -17,6 +17,7 @@ _PUBLISHED: dict[str, Any] = {
     "context_codes": 4375,
     "action_bins": 256,
     "action_ranges": None,
+    "fit_action_ranges": True,
     "instruction_encoder": None,
     "instruction_layers": [3, 7, 11],
     "instruction_width": 256,
@@ -41,6 +42,9 @@ class WorldConfig:
     action_ranges: list[list[float]] | None = option(
         None,
         "For each action value, [low, high] or three or more discrete values. null: as saved, else from the episodes.",
+    )
+    fit_action_ranges: bool | None = option(
+        None, "Whether missing ranges may be taken from the episodes. null: as saved, else true.", may_change=True
     )
     instruction_encoder: str | None = option(
         None, "A T5 model, by hub name or folder. null: as saved, else instructions are not read.", may_change=True
@@ -97,4 +101,6 @@ def check_world(world: WorldConfig) -> None:
         raise InputError(f"world.instruction_heads: must divide the width, {world.instruction_width}")
 
 
-WORLD = SavedSection("world", WorldConfig, WORLD_FORMAT, _PUBLISHED, ("recent", "instruction_encoder"), check_world)
+WORLD = SavedSection(
+    "world", WorldConfig, WORLD_FORMAT, _PUBLISHED, ("recent", "instruction_encoder", "fit_action_ranges"), check_world
+)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from rlsys.errors import InputError
 from rlsys.kinds.world.codec import Codec
 from rlsys.kinds.world.config import WorldConfig
 from rlsys.kinds.world.episodes import Case, Episode, read_episode, verified_bytes
-from rlsys.utils.files import follow_umask, partial_name
+from rlsys.utils.files import cache_home, follow_umask, partial_name
 from rlsys.utils.formats import CACHE_FORMAT
 from rlsys.utils.tensors import canonical
 
@@ -67,8 +66,7 @@ class Encoder:
         self._first = first
         episode = read_episode(first.file, first.sha256)
         self._shapes = _shapes(episode)
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlsys"
-        self._folder = Path(world.cache or home) / "episodes"
+        self._folder = Path(world.cache or cache_home()) / "episodes"
         # A trial, because a user's codec can change without its weights.
         context, frames = codec.encode([episode.images[[0, -1]]])
         size = codec.decode(context[0], frames[0, 0], frames).shape[2:]

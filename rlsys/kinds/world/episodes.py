@@ -6,25 +6,29 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
+from PIL import Image
 
-from rlsys.config.schema import DataConfig
+from rlsys.config.data import DataConfig
 from rlsys.data.column_names import plain_name
 from rlsys.data.dataset import Attachments
 from rlsys.errors import RunError
 from rlsys.trajectory import Clip
-from rlsys.utils.files import read_text
+from rlsys.utils.files import read_text, write_json
 from rlsys.utils.folders import as_on_disk
 
 MANIFEST = "manifest.json"
+IMPORT_SETTINGS = "import.json"
 SCHEMA_VERSION = 1
 TRAIN = "train"
+HELD_OUT = "eval"  # the split that rlsys writes; any other name than TRAIN is held out
 
 _MOST_BYTES = 8 << 30  # of one episode, unpacked
 _LARGEST_IN_FLOAT32 = 1 << 24  # it holds every whole number up to this
@@ -66,6 +70,8 @@ class Episode:
 def read_manifest(path: Path) -> list[Case]:
     """Returns the checked cases of the manifest at `path`, which is the file or its folder."""
     file = path / MANIFEST if path.is_dir() else path
+    if not file.exists() and file.with_name(IMPORT_SETTINGS).exists():
+        raise ValueError(f"the import into {file.parent} is unfinished; the same `rlsys world import` resumes it")
     try:
         manifest = json.loads(read_text(file), parse_float=_int_if_whole)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -87,6 +93,25 @@ def read_manifest(path: Path) -> list[Case]:
     held_out = [case for case in cases.values() if not case.train]
     refuse_overlap([case for case in cases.values() if case.train], held_out)
     return list(cases.values())
+
+
+def write_manifest(folder: Path, dataset: str, cases: list[dict[str, Any]], **further: Any) -> None:
+    """Writes the manifest of the episodes in `folder`, with any `further` keys for a person to read."""
+    write_json(folder / MANIFEST, {"schema_version": SCHEMA_VERSION, "dataset": dataset, "cases": cases, **further})
+
+
+def episode_bytes(episode: Episode) -> bytes:
+    """Returns the content of an episode's NPZ file, which is the same whenever the episode is."""
+    stream = io.BytesIO()
+    np.savez_compressed(stream, images=episode.images, actions=episode.actions, instruction=episode.instruction)
+    return stream.getvalue()
+
+
+def fit_frame(picture: Image.Image, size: tuple[int, int], crop: float) -> np.ndarray:
+    """Returns the central `crop` of a picture's width and height, stretched to `size`, as uint8 [height, width, 3]."""
+    left, top = picture.width * (1 - crop) / 2, picture.height * (1 - crop) / 2
+    box = (left, top, picture.width - left, picture.height - top)
+    return np.asarray(picture.convert("RGB").resize(size, Image.Resampling.BOX, box))
 
 
 def refuse_overlap(train: Sequence[Case], held_out: Sequence[Case]) -> None:
@@ -116,7 +141,7 @@ def read_episode(file: Path, sha256: str) -> Episode:
     content = verified_bytes(file, sha256)
     try:
         return _episode(content)
-    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except ValueError as error:
         raise ValueError(f"{file}: {error}") from None
 
 
@@ -153,11 +178,21 @@ def _case(entry: Any, folder: Path, dataset: str) -> Case:
     return Case(entry["id"], (dataset, str(entry["episode_id"])), split, file, sha256, entry["frames"])
 
 
+@contextmanager
+def open_arrays(file: Path | io.BytesIO) -> Iterator[NpzFile]:
+    """Yields the arrays of an NPZ file, which are never unpickled. Any fault in reading them is a ValueError."""
+    try:
+        with NpzFile(file, allow_pickle=False) as arrays:  # type: ignore[arg-type]
+            assert arrays.zip
+            if (size := sum(member.file_size for member in arrays.zip.infolist())) > _MOST_BYTES:
+                raise ValueError(f"unpacks to {size >> 20:,} MiB, over the limit of {_MOST_BYTES >> 20:,}")
+            yield arrays
+    except (OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(str(error)) from None
+
+
 def _episode(content: bytes) -> Episode:
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        if (size := sum(member.file_size for member in archive.infolist())) > _MOST_BYTES:
-            raise ValueError(f"unpacks to {size >> 20:,} MiB, over the limit of {_MOST_BYTES >> 20:,}")
-    with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+    with open_arrays(io.BytesIO(content)) as arrays:
         if lacking := [name for name in ("images", "actions") if name not in arrays]:
             raise ValueError(f"has no array {lacking[0]!r}")
         images, actions, instruction = (
@@ -170,12 +205,12 @@ def _episode(content: bytes) -> Episode:
     text = instruction.item()
     return Episode(
         np.ascontiguousarray(images),
-        _actions(actions, len(images)),
+        action_rows(actions, len(images)),
         text.decode() if isinstance(text, bytes) else text,
     )
 
 
-def _actions(stored: np.ndarray, frames: int) -> np.ndarray:
+def action_rows(stored: np.ndarray, frames: int) -> np.ndarray:
     """Returns an episode's actions as floats [frames, values] in C order, from any type, byte and memory order."""
     rows = stored[:, None] if stored.ndim == 1 else stored
     if rows.dtype.kind not in "biuf" or rows.ndim != 2 or len(rows) not in (frames, frames - 1) or not rows.shape[1]:

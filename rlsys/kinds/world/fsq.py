@@ -20,12 +20,12 @@ class FSQCodec(Autoencoder):
         if not levels or min(levels) < 2:
             raise ValueError(f"every latent needs 2 levels or more, not {list(levels)}")
         super().__init__(height, width, patch, len(levels), channels, levels=list(levels))
-        self.classes = math.prod(levels)
+        self.frame_codes = self.context_codes = math.prod(levels)
         self.register_buffer("levels", torch.tensor(levels)[:, None, None], persistent=False)
         self.register_buffer("places", torch.tensor([1, *levels[:-1]]).cumprod(0)[:, None, None], persistent=False)
 
     def summary(self) -> str:
-        return f"{math.prod(self.grid)} codes a frame, of {self.classes} classes"
+        return f"{math.prod(self.grid)} codes a frame, of {self.frame_codes} classes"
 
     def forward(self, images: Tensor) -> Tensor:
         """Returns the reconstruction of `images`. The gradient passes straight through the rounding."""
@@ -39,8 +39,9 @@ class FSQCodec(Autoencoder):
 
     def detokenize(self, context: Tensor, frames: Tensor) -> Tensor:
         codes = torch.cat([context, frames], 1)
-        digits = codes.reshape(-1, 1, *self.grid) // self.places % self.levels
-        return self._images(digits.float()).unflatten(0, codes.shape[:2])
+        distinct, inverse = codes.flatten(0, 1).unique(dim=0, return_inverse=True)  # a group repeats many frames
+        digits = distinct.reshape(-1, 1, *self.grid) // self.places % self.levels
+        return self._images(digits.float())[inverse].unflatten(0, codes.shape[:2])
 
     def _digits(self, images: Tensor) -> Tensor:
         return (self.latents(images).tanh() + 1) / 2 * (self.levels - 1)

@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from rlsys.model.policy import Policy
     from rlsys.rollout.candidates import TrajectoryFormat
     from rlsys.rollout.engines.vllm.text_loop import VllmLoop
-    from rlsys.trajectory import Group, Pixels, Prompt, Request, Trajectory
+    from rlsys.trajectory import Group, Measures, Pixels, Prompt, Request, Trajectory
 
 
 # The keys of `data` that apply to episodes.
-_EPISODE_KEYS = ("train", "eval", "eval_split", "prompts_per_step", "shuffle", "short_episodes")
+_EPISODE_KEYS = ("train", "eval", "eval_split", "prompts_per_step", "shuffle", "short_episodes", "retire_after")
 
 
 class World(Kind):
@@ -37,10 +37,12 @@ class World(Kind):
     meaning_keys = ("world.codec", "world.frame_codes", "world.context_codes", "world.action_", "world.instruction_")
     settings_file = WORLD.file_name
     commands = COMMANDS
-    measures = ("mae", "mse", "psnr", "ssim", "lpips", "object_iou")
+    measures = ("mae", "mse", "psnr", "ssim", "lpips", "object_iou", "repeated_frames")
     writes_text = False
     has_extra_heads = True
+    has_codec_control = True
     eval_beams = 4
+    eval_samples = 4
 
     def suits(self, folder: Path) -> bool:
         return bool(changed_settings(self.config, ["world"]))
@@ -53,6 +55,8 @@ class World(Kind):
     def check_job(self) -> None:
         text_keys = ["rollout.max_new_tokens", "rollout.min_new_tokens", "rollout.stop"]
         refuse_changes(self.config, text_keys, "is for text; a world model predicts world.horizon frames")
+        if any(isinstance(paths, list) for paths in (self.config.data.train, self.config.data.eval)):
+            raise InputError("data: a mixture is of rows of prompts, and not of episodes")
         row_keys = [f"data.{key}" for key in vars(self.config.data) if key not in _EPISODE_KEYS]
         refuse_changes(self.config, row_keys, "is for rows of prompts, and not for episodes")
 
@@ -156,10 +160,13 @@ class World(Kind):
         frames = _frames(prompt)
         return [frames[2:], _still_video(frames[1], frames)]
 
-    def measure(self, prompt: Prompt, pixels: Pixels, context: Any) -> dict[str, float]:
-        from rlsys.kinds.world.rewards import measure
+    def measure(self, prompt: Prompt, group: Group, context: Any) -> Measures:
+        from rlsys.kinds.world.rewards import measure, repeated_frames
 
-        return measure(self.config, pixels, _frames(prompt)[2:], background=context)
+        assert prompt.scene and group.pixels is not None
+        real = _frames(prompt)
+        repeated = repeated_frames(group, real[1:], prompt.scene.anchor)
+        return {**measure(self.config, group.pixels, real[2:], background=context), "repeated_frames": repeated}
 
     def baseline_pixels(self, prompt: Prompt, context: Any) -> dict[str, np.ndarray]:
         frames = _frames(prompt)

@@ -35,11 +35,8 @@ class WorldPolicy(Policy):
             self._add_cross_attention(folder)
 
     def heads(self, temperature: float = 1.0) -> dict[str, Head]:
-        head = self.token_head(temperature)
-        codes = self._world.frame_codes
-        return {
-            VISUAL: replace(head, weight=head.weight[:codes], bias=None if head.bias is None else head.bias[:codes])
-        }
+        assert self._world.frame_codes
+        return {VISUAL: self.token_head(temperature).first(self._world.frame_codes)}
 
     def backbone(self, instructions: np.ndarray | None, **inputs: Any) -> Any:
         if self.instruction and instructions is not None:
@@ -52,10 +49,11 @@ class WorldPolicy(Policy):
         assert world.instruction_layers and world.instruction_width and world.instruction_heads
         if max(world.instruction_layers) >= len(layers):
             raise InputError(f"world.instruction_layers: the model has only the layers 0 to {len(layers) - 1}")
-        hidden = self.model.get_output_embeddings().in_features
         with seeded(0):  # every actor must start from the same weights
             for index in world.instruction_layers:
-                module = CrossAttention(hidden, self._feature_width, world.instruction_width, world.instruction_heads)
+                module = CrossAttention(
+                    self.width, self._feature_width, world.instruction_width, world.instruction_heads
+                )
                 self.instruction[str(index)] = module.to(self.model.dtype)
                 layers[index].register_forward_pre_hook(partial(_read_instruction, module), with_kwargs=True)
         trained = WORLD.read(folder).instruction_encoder is not None

@@ -10,6 +10,8 @@ import transformers
 
 from rlsys.errors import InputError
 from rlsys.kinds.pixels.codec_training import EVAL_IMAGES, MOST_BYTES, train_codec
+from rlsys.kinds.pixels.stored_codec import load_codec
+from rlsys.kinds.world.codec import Codec, vocabulary_of
 from rlsys.kinds.world.config import WORLD, WorldConfig
 from rlsys.kinds.world.episodes import TRAIN, Case, read_episode, read_manifest
 from rlsys.kinds.world.fsq import FSQCodec
@@ -44,9 +46,9 @@ def model(codec: Path, destination: Path, *, layers: int, width: int, heads: int
     """Writes a Llama with random weights, whose vocabulary fits the codec, to `destination` along with the codec."""
     if width % (2 * heads):
         raise InputError(f"--width: must be a multiple of twice --heads ({2 * heads}), not {width}")
-    classes = FSQCodec.load(codec, "CODEC").classes
+    vocabulary = vocabulary_of(load_codec(codec, Codec.BUILT_IN, "CODEC"))
     config = transformers.LlamaConfig(
-        vocab_size=2 * classes + action_bins,
+        vocab_size=sum(vocabulary.values()) + action_bins,
         hidden_size=width,
         intermediate_size=2 * width,
         num_hidden_layers=layers,
@@ -57,13 +59,9 @@ def model(codec: Path, destination: Path, *, layers: int, width: int, heads: int
     )
     transformers.utils.logging.disable_progress_bar()
     with new_folder(destination) as folder, seeded(seed):
-        world = WORLD.complete(
-            WorldConfig(str(codec.absolute()), frame_codes=classes, context_codes=classes, action_bins=action_bins),
-            folder,
-            {},
-        )
+        world = WORLD.complete(WorldConfig(str(codec.absolute()), action_bins=action_bins), folder, vocabulary)
         llama = transformers.AutoModelForCausalLM.from_config(config)
-        WorldPolicy(llama, world, folder).save(folder, codec)
+        WorldPolicy(llama, world, folder).save_new(folder, codec)
     Terminal().say(f"A model of {llama.num_parameters() / 1e6:.2f}M parameters is in {destination}")
 
 

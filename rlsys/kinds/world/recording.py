@@ -1,7 +1,6 @@
 """Recording episodes from a Gymnasium environment, under random actions."""
 
 import hashlib
-import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from rlsys.errors import InputError
-from rlsys.kinds.world.episodes import MANIFEST, SCHEMA_VERSION, TRAIN
+from rlsys.kinds.world.episodes import HELD_OUT, TRAIN, Episode, episode_bytes, fit_frame, write_manifest
 from rlsys.reporting.terminal import Terminal
-from rlsys.utils.files import new_folder, write_json
+from rlsys.utils.files import new_folder
 from rlsys.utils.imports import import_extra
 
 _MOST_FAILURES = 200
@@ -70,20 +69,17 @@ def record(
             in_a_row = 0
             name = f"{seed}-{len(cases):06}"  # recordings with other seeds hold other episodes
             (folder / f"{name}.npz").write_bytes(content)
-            case = {"id": name, "episode_id": name, "split": TRAIN if len(cases) < episodes else "eval"}
+            case = {"id": name, "episode_id": name, "split": TRAIN if len(cases) < episodes else HELD_OUT}
             cases[digest] = case | {"file": f"{name}.npz", "sha256": digest, "frames": frames}
-        manifest = {"schema_version": SCHEMA_VERSION, "dataset": environment, "cases": list(cases.values())}
-        write_json(folder / MANIFEST, manifest)
+        write_manifest(folder, environment, list(cases.values()))
     others = f"; {left_out} more ended too early or were repeats" if left_out else ""
     Terminal().say(f"{episodes} + {held_out} episodes are in {destination}{others}")
 
 
 def _episode_file(pictures: list[np.ndarray], actions: list[np.ndarray], size: int, crop: float) -> bytes:
     """Returns the content of an episode's NPZ file."""
-    images = np.stack([_shrink(picture, size, crop) for picture in pictures])
-    stream = io.BytesIO()
-    np.savez_compressed(stream, images=images, actions=np.stack(actions), instruction="")
-    return stream.getvalue()
+    images = np.stack([fit_frame(Image.fromarray(picture), (size, size), crop) for picture in pictures])
+    return episode_bytes(Episode(images, np.stack(actions), ""))
 
 
 def _play(env: Any, seed: int, frames: int, repeat: int) -> tuple[list[np.ndarray], list[np.ndarray]] | None:
@@ -102,10 +98,3 @@ def _play(env: Any, seed: int, frames: int, repeat: int) -> tuple[list[np.ndarra
             if any(env.step(action)[2:4]):  # terminated or truncated
                 return None
     return pictures, actions
-
-
-def _shrink(picture: np.ndarray, size: int, crop: float) -> np.ndarray:
-    height, width = picture.shape[:2]
-    left, top = width * (1 - crop) / 2, height * (1 - crop) / 2
-    box = (left, top, width - left, height - top)
-    return np.asarray(Image.fromarray(picture).convert("RGB").resize((size, size), Image.Resampling.BOX, box))

@@ -9,10 +9,12 @@ import numpy as np
 from rlsys.config.schema import Config
 from rlsys.kinds.pixels import metrics
 from rlsys.rewards.arguments import read_only
-from rlsys.trajectory import VISUAL, Group, Pixels
+from rlsys.trajectory import VISUAL, Group, Pixels, Share
 from rlsys.utils.imports import import_extra
 
 Videos = Sequence[np.ndarray]  # each [frames, height, width, 3] in [0, 1]
+
+_ROUNDING = 0.5 / 255  # frames that differ by less are equal
 
 
 def video_arguments(real: np.ndarray, group: Group, background: np.ndarray) -> dict[str, list[Any]]:
@@ -86,7 +88,7 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
 
 def check_measures(config: Config) -> None:
     """Raises InputError for a library or weights that an evaluation would miss."""
-    import_extra("skimage.metrics", "world")
+    import_extra("scipy.ndimage", "world")
     if config.eval.lpips:
         lpips(config.world.vgg)
 
@@ -108,3 +110,19 @@ def measure(config: Config, videos: Pixels, real: np.ndarray, background: np.nda
     return {
         name + label: float(values[:end].mean()) for label, end in ends.items() for name, values in by_frame.items()
     }
+
+
+def repeated_frames(group: Group, real: np.ndarray, anchor_codes: np.ndarray) -> Share:
+    """Returns the share of a group's frames that equal the one before, among those at which the real video moves.
+
+    `real` has the anchor, and then the frames to predict.
+    """
+    assert group.pixels is not None
+    moves = metrics.largest_change(real) > metrics.VISIBLE_CHANGE
+    count = 0
+    for video, trajectory in zip(group.pixels, group.trajectories, strict=True):
+        repeats = metrics.largest_change(np.concatenate([real[:1], video])) < _ROUNDING
+        # The anchor's own codes do not decode to its real pixels.
+        repeats[0] |= trajectory.ids(VISUAL)[: len(anchor_codes)] == anchor_codes.tolist()
+        count += int((repeats & moves).sum())
+    return Share(count, int(moves.sum()) * len(group.trajectories))

@@ -37,15 +37,17 @@ _BACKGROUND_FRAMES = 101
 def load_scenes(config: Config, folder: Path) -> Dataset:
     """Returns the training and held-out prompts of the world model in `folder`, with `config.world` filled in."""
     codec = Codec(config.world, folder)
-    world = WORLD.complete(config.world, folder, dict.fromkeys(("frame_codes", "context_codes"), codec.classes))
+    world = WORLD.complete(config.world, folder, codec.vocabulary)
     train_cut = Cut(world.horizon, world.clip_stride, config.algorithm.supervised)
-    eval_cut = Cut(max(config.eval.horizons or [world.horizon]), None, config.algorithm.supervised)
+    eval_cut = Cut(
+        max(config.eval.horizons or [world.horizon]), None, config.algorithm.supervised or config.eval.controls
+    )
     with blaming("data.train"):
-        train_cases = _cases(config.data.train, TRAIN)
+        train_cases = _cases(str(config.data.train), TRAIN)
         kept_cases = _long_enough(train_cases, train_cut, config.data.short_episodes)
         encoder = Encoder(world, codec, kept_cases[0])
     with blaming("data.eval"):
-        eval_cases = _cases(config.data.eval, config.data.eval_split) if config.data.eval else []
+        eval_cases = _cases(str(config.data.eval), config.data.eval_split) if config.data.eval else []
         refuse_overlap(train_cases, eval_cases)
         held_out = encoder.encode(_long_enough(eval_cases, eval_cut, config.data.short_episodes), eval_cut)
     with blaming("data.train"):
@@ -153,6 +155,11 @@ def _action_ranges(
     stored_ranges = stored_run.get("world.action_ranges") or []
     if len(stored_ranges) == values and stored_run["world.action_bins"] == world.action_bins:
         return stored_ranges, "with which this run started"
+    if not world.fit_action_ranges:
+        raise InputError(
+            "world.action_ranges: is required, since the model's folder has none. Give the [low, high] of each action "
+            "value with which the model was trained, or for a new model set world.fit_action_ranges=true"
+        )
     return fit_ranges(train_actions, world.action_bins), "of the training episodes (right only for a new model)"
 
 

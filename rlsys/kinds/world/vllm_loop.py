@@ -10,7 +10,7 @@ from rlsys.kinds.world import memory
 from rlsys.kinds.world.config import Layout
 from rlsys.kinds.world.rollout import scene_of, video_group
 from rlsys.rollout.candidates import Lineage
-from rlsys.rollout.engines.vllm.text_loop import Sample, chosen_steps, next_seed, prefilled
+from rlsys.rollout.engines.vllm.text_loop import Sample, next_seed
 from rlsys.trajectory import Group, Request
 from rlsys.utils.waiting import together
 
@@ -29,6 +29,7 @@ class VllmFrameLoop:
         scene = scene_of(request)
         codes = np.zeros((len(streams), scene.horizon, len(scene.anchor)), np.int32)
         logprobs = np.zeros(codes.shape, np.float32)
+        versions: list[list[int]] = [[] for _ in streams]
 
         async def predict(member: int) -> int:
             """Fills in one video, and returns how many tokens were prefilled for it."""
@@ -37,10 +38,14 @@ class VllmFrameLoop:
                 (prefix,) = memory.prefixes(scene, codes[None, member, :frame], self._recent)
                 options = {"seed": next_seed(streams[member]), "max_tokens": len(scene.anchor), "detokenize": False}
                 answer = await sample({"prompt_token_ids": prefix.tolist()}, options)
-                codes[member, frame], logprobs[member, frame] = chosen_steps(answer)
-                tokens += prefilled(answer)
+                codes[member, frame] = answer.tokens
+                logprobs[member, frame] = answer.logprobs
+                versions[member] += answer.versions
+                tokens += answer.prefilled
             return tokens
 
         counts = await together(*map(predict, range(len(streams))))
         lineage = Lineage(None, np.tile(np.arange(len(streams)), (scene.horizon, 1)))
-        return replace(video_group(scene, codes, logprobs, self._recent, lineage), prefilled=sum(counts))
+        group = video_group(scene, codes, logprobs, self._recent, lineage)
+        videos = (replace(video, versions=versions[member]) for member, video in enumerate(group.trajectories))
+        return replace(group, trajectories=tuple(videos), prefilled=sum(counts))

@@ -36,7 +36,7 @@ def as_text(value: Any, control_tokens: re.Pattern[str]) -> Any:
 def encode(tokenizer: Any, text: str) -> list[int]:
     """Returns the ids of a text that may hold breaks. The tokenizer adds no token of its own."""
     first, *others = text.split(BREAK)
-    ids = tokenizer.encode(first, add_special_tokens=False)
+    ids = tokenizer.encode(first, add_special_tokens=False, verbose=False)  # callers check the length
     for piece in others:
         ids += encode_after(tokenizer, "\n", piece)
     return ids

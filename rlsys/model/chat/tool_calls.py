@@ -123,7 +123,7 @@ def _parse_python(text: str, schemas: Schemas) -> Parsed:
     return re.sub(_PYTHON_CALLS, "", text), calls
 
 
-# `Toolbox` takes the first that parses a call written by the chat template. If that writes none, it tries them all.
+# `CallReader` takes the first that parses a call written by the chat template. If that writes none, it tries them all.
 SYNTAXES = (
     # Qwen 2.5 and 3, Hermes, Llama 3, and Mistral up to version 3
     CallSyntax(

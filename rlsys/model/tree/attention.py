@@ -70,8 +70,11 @@ class LayerRule:
 
     def has_cpu_kernel(self, query: Tensor, value: Tensor) -> bool:
         """Returns whether `attend` takes the CPU's fused kernel, whose second result has no gradient."""
-        is_plain = self.softcap is None and self.sinks is None and query.shape[-1] == value.shape[-1]
-        return is_plain and query.is_cpu and query.stride(-1) == 1
+        return self.is_plain(query, value) and query.is_cpu and query.stride(-1) == 1
+
+    def is_plain(self, query: Tensor, value: Tensor) -> bool:
+        """Returns whether the layer has no cap, no sinks, and keys and values of one size."""
+        return self.softcap is None and self.sinks is None and query.shape[-1] == value.shape[-1]
 
 
 def with_sinks(output: Tensor, normalizers: Tensor, sinks: Tensor | None) -> Tensor:

@@ -43,7 +43,7 @@ class FusedTreeAttention:
         query, key, value = map(_kernel_input, (query, key, value))
         cap = rule.softcap
         capped = None if cap is None else lambda score, *_: (score / cap).tanh() * cap
-        kernel = partial(compiled(flex_attention), enable_gqa=True, kernel_options=options)
+        kernel = partial(compiled(flex_attention, all_sizes_vary=True), enable_gqa=True, kernel_options=options)
         arguments = (query, key, value, capped, self.mask(rule.window), rule.scale)
         if rule.sinks is None:
             output = kernel(*arguments)

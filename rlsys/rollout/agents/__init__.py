@@ -1,1 +1,1 @@
-"""Episodes of several turns: environments and tools."""
+"""Episodes of several turns: agents, environments and tools."""

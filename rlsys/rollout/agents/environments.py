@@ -19,7 +19,10 @@ class Reply:
 
 
 class Environment(Protocol):
-    """One episode. `env.fn` makes it, and gets whichever of `prompt`, `seed` and the row's columns it names."""
+    """One episode. `env.fn` makes it, and gets whichever of `prompt`, `seed` and the row's columns it names.
+
+    If it has a method `close`, plain or async, that is called when the episode ends, however it ends.
+    """
 
     def step(self, text: str) -> Reply | Awaitable[Reply]:
         """Takes the text of the policy's turn, and returns a `Reply`. It may be `async`."""

@@ -1,22 +1,17 @@
-"""Plain functions as tools: the chat template describes them to the model, and they run where it writes a call."""
+"""How the chat template tells the model of tools, and how its calls are read."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from rlsys.config.schema import Config
-from rlsys.errors import InputError, blaming
 from rlsys.model.chat.template import call_id
 from rlsys.model.chat.thinking import split_thinking, without_marks
-from rlsys.model.chat.tool_calls import SYNTAXES, CallSyntax, syntax_of_response_template
+from rlsys.model.chat.tool_calls import SYNTAXES, CallSyntax, Schemas, syntax_of_response_template
 from rlsys.model.tokenizer import Tokenizer
 from rlsys.trajectory import Messages, Response, message_text
-from rlsys.utils.functions import load_function
-from rlsys.utils.redaction import redact
 from rlsys.utils.text import one_line
-from rlsys.utils.waiting import awaited
 
 _TRIAL_ARGUMENTS = {"count": 2, "word": "7"}
 _TRIAL_PARAMETERS = {
@@ -25,7 +20,6 @@ _TRIAL_PARAMETERS = {
     "required": list(_TRIAL_ARGUMENTS),
 }
 _TRIAL_TOOL = {"type": "function", "function": {"name": "try_it", "description": "a", "parameters": _TRIAL_PARAMETERS}}
-_MOST_ERROR_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
@@ -40,30 +34,29 @@ class ToolTurn:
         return bool(self.malformed or self.message.get("tool_calls"))
 
 
-class Toolbox:
-    """The tools of `env.tools`, and the syntax in which the policy calls them. Raises InputError where it cannot."""
+class CallReader:
+    """Reads tool calls in the syntax in which the model of `tokenizer` writes them."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        functions = [load_function(spec, f"env.tools[{index}]") for index, spec in enumerate(config.env.tools)]
-        self._functions = {function.__name__: function for function in functions}
-        if len(self._functions) < len(functions):
-            raise InputError("env.tools: two of them have the same name")
-        self.schemas = list(map(_schema, functions))
-        with blaming("env.tools"):
-            require_tools_in_prompt(tokenizer, [{"role": "user", "content": "a"}], {"tools": self.schemas})
-            tokenizer.between_turns(0, [{"role": "tool", "name": "a", "content": "a"}], {"tools": self.schemas})
-            self._syntaxes, self.description = _find_syntaxes(tokenizer)
 
-    def read(self, response: Response) -> ToolTurn:
+    def require_syntax(self) -> str:
+        """Returns a line for the plan on how calls are read. Raises ValueError if they cannot be."""
+        return self._syntaxes[1]
+
+    def require_tools(self, schemas: Schemas) -> str:
+        """Does as `require_syntax`, and also raises unless the template writes these tools and their results."""
+        require_tools_in_prompt(self._tokenizer, [{"role": "user", "content": "a"}], {"tools": schemas})
+        self._tokenizer.between_turns(0, [{"role": "tool", "name": "a", "content": "a"}], {"tools": schemas})
+        return self.require_syntax()
+
+    def read(self, response: Response, schemas: Schemas) -> ToolTurn:
         """Parses a turn. Only what follows the thinking can hold a call, and only in a turn that was not cut off."""
-        message: dict[str, Any] = {"role": "assistant", "content": response.plain_answer.strip()}
-        if thinking := without_marks(response.text.removesuffix(response.answer)):
-            message["reasoning_content"] = thinking
+        message = plain_reply(response)
         malformed = ""
-        for syntax in self._syntaxes if response.finished else ():
+        for syntax in self._syntaxes[0] if response.finished else ():
             try:
-                content, calls = syntax.read(response.answer, self.schemas)
+                content, calls = syntax.read(response.answer, schemas)
             except ValueError as error:
                 malformed = malformed or str(error)
                 continue
@@ -72,22 +65,16 @@ class Toolbox:
                 return ToolTurn(message | {"content": content, "tool_calls": calls})
         return ToolTurn(message, malformed)
 
-    def answer(self, turn: ToolTurn) -> Messages | None:
-        """Runs a turn's calls, and returns a message for each. A turn without one gets None, and ends the episode."""
-        if turn.malformed:
-            return [{"role": "tool", "name": "", "content": f"Error: {turn.malformed}"}]
-        calls = [call["function"] for call in turn.message.get("tool_calls", ())]
-        return [{"role": "tool", "name": call["name"], "content": self._call(**call)} for call in calls] or None
+    @cached_property
+    def _syntaxes(self) -> tuple[Sequence[CallSyntax], str]:
+        return _find_syntaxes(self._tokenizer)
 
-    def _call(self, name: str, arguments: Mapping[str, Any]) -> str:
-        """Returns a tool's result as text. A failed call is the policy's mistake, so it gets to read the error."""
-        if name not in self._functions:
-            return f"Error: there is no tool {name}"
-        try:
-            result = awaited(self._functions[name](**json.loads(json.dumps(arguments))))  # a copy, as rewards see them
-            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        except (Exception, SystemExit) as error:
-            return f"Error: {type(error).__name__}: {redact(str(error))[:_MOST_ERROR_CHARACTERS]}"
+
+def plain_reply(response: Response) -> dict[str, Any]:
+    """Returns a turn as an assistant's message without calls, with its thinking apart."""
+    thinking = without_marks(response.text.removesuffix(response.answer))
+    message = {"role": "assistant", "content": response.plain_answer.strip()}
+    return message | ({"reasoning_content": thinking} if thinking else {})
 
 
 def template_arguments(row: Mapping[str, Any], offered: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -125,17 +112,6 @@ def require_tools_in_prompt(tokenizer: Tokenizer, messages: Messages, arguments:
 def _name(schema: Mapping[str, Any]) -> Any:
     function = schema.get("function")
     return (function if isinstance(function, dict) else schema).get("name")
-
-
-def _schema(function: Callable[..., Any]) -> dict[str, Any]:
-    from transformers.utils.chat_template_utils import get_json_schema
-
-    try:
-        return get_json_schema(function)
-    except Exception as error:
-        raise InputError(
-            f"env.tools: {function.__name__} needs type hints, and a docstring with `Args:`. {error}"
-        ) from None
 
 
 def _find_syntaxes(tokenizer: Tokenizer) -> tuple[Sequence[CallSyntax], str]:

@@ -8,7 +8,7 @@ from typing import Protocol
 from rlsys.config.checks import key_requiring_vllm, why_not_vllm
 from rlsys.config.schema import Config
 from rlsys.errors import InputError
-from rlsys.model.weights import Bucket
+from rlsys.model.weights import Delivered
 from rlsys.rollout.engines.torch.engine import TorchEngine
 from rlsys.rollout.proposers.params import SamplingParams, Turn
 from rlsys.trajectory import Group, Request
@@ -21,8 +21,12 @@ class Engine(Protocol):
 
     exact_logprobs: bool  # whether it runs the learner's own code in float32
 
-    def load(self, buckets: Iterable[Bucket]) -> None:
-        """Takes a version of the weights while no request runs, and forgets all that it computed with the last."""
+    def load(self, version: int, buckets: Iterable[Delivered], *, is_base: bool = False) -> None:
+        """Takes a version of the weights between two tokens, and forgets all that it computed with the last.
+
+        Running requests keep their steps, and go on. So each step has the log-probability that its version alone gives.
+        `is_base` says that the next version may come as changes to this one.
+        """
 
     async def generate(self, request: Request, params: SamplingParams, turn: Turn | None = None) -> Group:
         """Returns a group for the request. Cancelling the call takes the request out, and harms no other.

@@ -25,10 +25,6 @@ class Server(Generic[K, T]):
         self._waiting: dict[K, asyncio.Future[T]] = {}
         self._task: asyncio.Task[None] | None = None
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._waiting
-
     async def result(self, key: K) -> T:
         """Returns the outcome of a request that the engine has just queued, or raises it."""
         future = self._waiting[key] = asyncio.get_running_loop().create_future()
@@ -40,6 +36,13 @@ class Server(Generic[K, T]):
             if self._waiting.pop(key, None):
                 self._abort(key)
 
+    def interrupt(self, outcome_so_far: Callable[[K], T]) -> None:
+        """Aborts all requests, and gives each caller what has come of its own so far."""
+        outcomes = {key: outcome_so_far(key) for key in self._waiting}
+        for key in outcomes:
+            self._abort(key)
+        self._answer(outcomes)
+
     async def _serve(self) -> None:
         while self._waiting:
             outcomes: Mapping[K, T | Exception]
@@ -50,12 +53,15 @@ class Server(Generic[K, T]):
                     if not future.done():
                         future.set_exception(error)
                 outcomes = {}
-            for key, outcome in outcomes.items():
-                future = self._waiting.pop(key)
-                if future.cancelled():
-                    continue
-                if isinstance(outcome, Exception):
-                    future.set_exception(outcome)
-                else:
-                    future.set_result(outcome)
+            self._answer(outcomes)
             await asyncio.sleep(0)
+
+    def _answer(self, outcomes: Mapping[K, T | Exception]) -> None:
+        for key, outcome in outcomes.items():
+            future = self._waiting.pop(key)
+            if future.done():
+                continue
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)

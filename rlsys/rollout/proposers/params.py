@@ -45,6 +45,11 @@ class SamplingParams:
             search = Search(rollout.beams, penalty=rollout.diversity_penalty)
         return cls(width, (config.eval if evaluation else rollout).temperature, rollout.top_p, rollout.top_k, search)
 
+    @classmethod
+    def of_sampled_evaluation(cls, config: Config) -> Self:
+        """Returns those of an evaluation's `eval.samples`, which are drawn as the proposer `sample` would."""
+        return cls(config.eval_samples, config.rollout.temperature, config.rollout.top_p, config.rollout.top_k)
+
 
 @dataclass(frozen=True)
 class Turn:

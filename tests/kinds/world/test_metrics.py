@@ -2,17 +2,22 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from skimage.metrics import structural_similarity
 from torchmetrics.functional import image
 from torchmetrics.functional.image import lpips as their_lpips
 
 import rlsys
 from rlsys import InputError
 from rlsys.kinds.pixels import metrics
+from rlsys.kinds.world import memory
 from rlsys.kinds.world import rewards as frames
 from rlsys.kinds.world.lpips import Lpips
 from rlsys.kinds.world.rewards import measure
+from rlsys.reporting.headroom import headroom
+from rlsys.reporting.metrics import sampled_metrics
 from rlsys.rewards.worker import RewardWorker
 from rlsys.training.plan import make_plan
+from rlsys.trajectory import Group, GroupRecord, Scene, Share, Trajectory
 from tests import worlds
 from tests.local import LocalJob, requests_for
 
@@ -125,3 +130,43 @@ def test_the_published_recipe_runs_at_a_small_width(vgg, tmp_path):
     scores = np.sum([rewards.score(index, [(prompt, group)], 0)[0].values for index in range(2)], 0)
     learned, _ = job.train([group], [scores.tolist()])
     assert learned["visual/steps"] == 4 * 10 * 80 and learned["policy/logprob_gap"] < 1e-4 and learned["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("size", [(32, 40), (7, 9), (3, 20)])
+def test_ssim_is_that_of_scikit_image_also_on_frames_smaller_than_its_window(size):
+    pair = [video[:, : size[0], : size[1]] for video in (NOISY, REAL)]
+    options = {"data_range": 1, "channel_axis": -1, "gaussian_weights": True, "use_sample_covariance": False}
+    alone = [structural_similarity(*frames, win_size=min(11, size[0]), **options) for frames in zip(*pair, strict=True)]
+    np.testing.assert_allclose(metrics.ssim(*pair), alone, atol=1e-5)
+
+
+def test_repeated_frames_count_only_where_the_real_video_moves():
+    def group(*videos):
+        """Each code draws a dim square in its column, so the anchor's code does not give the anchor's pixels."""
+        scene = Scene(np.array([0]), np.array([10]), np.zeros((5, 1), int))
+        codes = np.array(videos)[..., None]
+        trajectories = memory.videos(scene, codes, np.zeros(codes.shape), recent=1)
+        return Group(tuple(trajectories), pixels=[square(*video) / 2 for video in videos])
+
+    def repeated(group, real):
+        return frames.repeated_frames(group, real, np.array([10]))
+
+    real = square(10, 20, 20, 30, 40)  # it rests once
+    assert repeated(group([10, 10, 10, 10]), real) == Share(3, 3)
+    assert repeated(group([20, 20, 30, 40], [11, 12, 12, 13]), real) == Share(1, 6)
+    assert repeated(Group((Trajectory(()),), pixels=[square(10, 10, 10, 10)]), real) == Share(3, 3)
+    assert repeated(group([10, 10, 10, 10]), square(10, 10, 10, 10, 10) + REAL[:, :, :1] / 100) == Share(0, 0)
+
+
+def test_the_report_says_how_much_room_there_is():
+    def record(rewards, repeated):
+        measures = {"repeated_frames": Share(*repeated)}
+        return GroupRecord(None, None, [None] * len(rewards), rewards=rewards, scores={"a": rewards}, measures=measures)
+
+    row = sampled_metrics([record([1, 3, None], (1, 1)), record([5, 5, 5], (0, 3)), record([None] * 3, (0, 0))])
+    assert [row[f"eval/sampled/{key}"] for key in ("group_best", "group_std", "repeated_frames")] == [4, 0.5, 0.25]
+    assert sampled_metrics([record([1], (0, 0))])["eval/sampled/repeated_frames"] is None
+    rows = [row | {"step": step, "eval/mse": error, "control/codec/mse": 1} for step, error in enumerate([4, 3, 2])]
+    lines = {line.name: line.values for line in headroom(rows).lines}
+    assert lines["the codec's share of the squared error"] == [0.25, 0.5] and lines["reward of a sample"] == [3.8, 3.8]
+    assert headroom([{"step": 0, "eval/reward": 1}]) is None

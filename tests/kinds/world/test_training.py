@@ -8,15 +8,15 @@ import torch
 
 from rlsys import InputError
 from rlsys.data.dataset import demonstration
+from rlsys.learner.export import export_model
 from rlsys.learner.shares import share_all
-from rlsys.learner.storage import export_model
 from rlsys.reference.worker import ReferenceWorker
 from rlsys.rewards.worker import RewardWorker
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.training.plan import make_plan
 from rlsys.trajectory import VISUAL, completions_of
 from tests import plain, plain_search, worlds
-from tests.local import LocalJob, compare_with_plain, random_rewards, requests_for
+from tests.local import LocalJob, compare_with_plain, random_rewards, requests_for, save
 
 
 def recorded(trajectory):
@@ -69,7 +69,7 @@ def test_new_cross_attention_changes_nothing_then_learns_and_is_exported(configu
     groups = job.rollout.generate(requests_for(plan.train[:3]))
     job.train(groups, random_rewards(groups, 0))
     job.sync()
-    job.learner.save(tmp_path, ())
+    save(job.learner, tmp_path)
     export_model(plan.config, tmp_path, tmp_path / "model")
     assert job.rollout.engine.policy.instruction["0"].output.weight.any()
 

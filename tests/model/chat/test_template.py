@@ -10,7 +10,8 @@ from transformers.utils import get_json_schema
 
 import rlsys
 from rlsys import InputError
-from rlsys.learner.storage import POLICY_PREFIX, export_model
+from rlsys.learner.export import export_model
+from rlsys.learner.storage import POLICY_PREFIX
 from rlsys.model.loading import read_policy
 from rlsys.model.tokenizer import Tokenizer
 from rlsys.training.plan import make_plan

@@ -15,6 +15,7 @@ from rlsys.rollout.engines.torch.decoder import Arrival
 from rlsys.rollout.engines.torch.paged_attention import PagedAttention, Rows, SharedPages
 from rlsys.rollout.engines.torch.prefill import prefill
 from rlsys.rollout.engines.torch.prefix_cache import TRIE_BYTES, PrefixCache, States
+from rlsys.rollout.engines.torch.slot_attention import SlotAttention
 
 _SPARE_TOKENS = 64  # for each row, whenever the table of slots grows
 _STATES_SHARE = 0.5  # of the budget, in a model with recurrent layers
@@ -104,9 +105,10 @@ class CachedDecoder:
         policy = self._policy
         self._written = policy.tensor(slots)
         self._attention = PagedAttention(self._rows, self._shared, policy.tensor)
+        self._compiled_attention = SlotAttention(self._rows.slots, self._rows.lengths) if policy.compiles else None
         positions = policy.tensor(rows.lengths + self._shifts)
         self._states[policy] = policy.run(policy.tensor(tokens), positions, self, self._instructions)
-        del self._written, self._attention
+        del self._written, self._attention, self._compiled_attention
 
     def keep(self, row: int, key: Hashable) -> None:
         (root,) = instruction_texts([self._instructions[row]])
@@ -130,7 +132,10 @@ class CachedDecoder:
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         """Stores a layer's new keys and values, and returns the attention of each row to its slots."""
         pools = self.cache.write(layer, self._written, to_attention_dtype(key), to_attention_dtype(value))
-        return self._attention.attend(layer, to_attention_dtype(query), pools, rule)
+        query = to_attention_dtype(query)
+        if self._compiled_attention and SlotAttention.serves(query, pools[1], rule):
+            return self._compiled_attention.attend(query, pools, rule)
+        return self._attention.attend(layer, query, pools, rule)
 
     def scan(self, layer: nn.Module, recurrence: Recurrence, inputs: Sequence[Tensor], initial: Tensor) -> Tensor:
         """Takes each row's state in a recurrent layer one token further, and returns the layer's outputs."""

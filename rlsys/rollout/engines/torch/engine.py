@@ -2,16 +2,16 @@
 
 from collections.abc import Hashable, Iterable
 
-import psutil
 import torch
 
 from rlsys.config.schema import Config
 from rlsys.errors import InputError
+from rlsys.model.compiled_layers import compile_layers
 from rlsys.model.loading import load_policy
 from rlsys.model.offload import Offloaded
-from rlsys.model.onednn import pack_linears
+from rlsys.model.packed_linears import pack_linears
 from rlsys.model.policy import Policy
-from rlsys.model.weights import Bucket, load_buckets
+from rlsys.model.weights import Delivered, load_buckets
 from rlsys.rollout.engines.server import Server
 from rlsys.rollout.engines.torch.cached_decoder import CachedDecoder
 from rlsys.rollout.engines.torch.decoder import Decoder
@@ -20,6 +20,7 @@ from rlsys.rollout.engines.torch.stock_decoder import StockDecoder
 from rlsys.rollout.engines.torch.token_loop import TokenLoop
 from rlsys.rollout.proposers.params import SamplingParams, Turn
 from rlsys.trajectory import Group, Request
+from rlsys.utils.memory import total_memory
 
 # What `rollout.cache_gb: auto` takes: of main memory, and of what the weights leave of a worker's part of its GPU.
 _AUTO_CACHE_SHARE = {"cpu": 0.25, "cuda": 0.5}
@@ -33,6 +34,8 @@ class TorchEngine:
         self.policy = policy = load_policy(config).requires_grad_(False)
         self.exact_logprobs = policy.model.dtype == torch.float32
         self._prepare_weights()
+        with torch.inference_mode():
+            compile_layers(policy)
         self.format = config.kind.trajectory_format()
         self.cache_bytes = _auto_cache_bytes(policy, gpu_share) if self._cache_gb == "auto" else self._cache_gb * 1e9
         self.decoder: Decoder
@@ -48,9 +51,8 @@ class TorchEngine:
         self.loop = TokenLoop(policy, self.decoder, config.rollout.max_sequences)
         self._server = Server[Generation, Group](self.loop.step, self.loop.abort)
 
-    def load(self, buckets: Iterable[Bucket]) -> None:
-        assert self._server.is_idle
-        self.decoder.clear()
+    def load(self, version: int, buckets: Iterable[Delivered], *, is_base: bool = False) -> None:
+        self.loop.restart(version)
         load_buckets(self.policy.trained_parameters(), buckets)
         self._prepare_weights()
 
@@ -80,7 +82,7 @@ class TorchEngine:
         self._offloaded.reload()
 
     def _prepare_weights(self) -> None:
-        pack_linears(self.policy)
+        pack_linears(self.policy, compiles=self.policy.compiles)
         if self.policy.adapters:
             self.policy.adapters.fold_experts()
 
@@ -88,7 +90,7 @@ class TorchEngine:
 def _auto_cache_bytes(policy: Policy, gpu_share: float) -> float:
     """Returns the default budget. It follows from the hardware and not from what is free, so that runs repeat."""
     if policy.device.type == "cpu":
-        return _AUTO_CACHE_SHARE["cpu"] * psutil.virtual_memory().total
+        return _AUTO_CACHE_SHARE["cpu"] * total_memory()
     memory = gpu_share * torch.cuda.get_device_properties(policy.device).total_memory
     weights = sum(parameter.nbytes for parameter in policy.parameters())
     return _AUTO_CACHE_SHARE["cuda"] * max(memory - weights, memory / 10)

@@ -70,14 +70,18 @@ class Generation:
         """Returns whether a member takes a step now. It does not while forced inputs are still to be read."""
         return len(self.candidates[member].added) == self._fed
 
-    def step(self, proposals: dict[int, Proposal]) -> list[int]:
-        """Takes a proposal for each member that `chooses`. Returns the parent of each row, among its former rows."""
+    def step(self, proposals: dict[int, Proposal], version: int) -> list[int]:
+        """Takes a proposal from that `version` of the weights for each member that `chooses`.
+
+        Returns the parent of each row, among its former rows.
+        """
         parents: Sequence[int] = range(self.params.width)
         if self._search:
-            parents = self._search_step(self._search, proposals)
+            parents = self._search_step(self._search, proposals, version)
         else:
             for member, proposal in proposals.items():
                 self.candidates[member].take(proposal.choices, proposal.logprobs)
+                self.candidates[member].versions.append(version)
         former_rows = {member: row for row, member in enumerate(self.live)}
         self.live = [member for member, candidate in enumerate(self.candidates) if not candidate.is_done]
         rows = [former_rows[parents[member]] for member in self.live]
@@ -97,13 +101,16 @@ class Generation:
     def group(self) -> Group:
         """Returns the result, once it `is_done`."""
         lineage = Lineage(self._search.scores() if self._search else None, np.stack(self._parents))
-        group = self._format.group(self.request, [self.candidates[member] for member in self._returned()], lineage)
-        return replace(group, prefilled=self.prefilled)
+        returned = [self.candidates[member] for member in self._returned()]
+        group = self._format.group(self.request, returned, lineage)
+        pairs = zip(group.trajectories, returned, strict=True)
+        trajectories = tuple(replace(trajectory, versions=candidate.versions) for trajectory, candidate in pairs)
+        return replace(group, trajectories=trajectories, prefilled=self.prefilled)
 
     def _returned(self) -> Sequence[int]:
         return self._search.returned if self._search else range(self.params.width)
 
-    def _search_step(self, search: BeamSearch, proposals: dict[int, Proposal]) -> list[int]:
+    def _search_step(self, search: BeamSearch, proposals: dict[int, Proposal], version: int) -> list[int]:
         tokens = np.array([proposal.choices for proposal in proposals.values()])
         logprobs = np.array([proposal.logprobs for proposal in proposals.values()])
         parents, *step = (part.tolist() for part in search.choose(list(proposals), tokens, logprobs))
@@ -111,6 +118,7 @@ class Generation:
         for candidate, token, logprob in zip(self.candidates, *step, strict=True):
             if token != NO_TOKEN:
                 candidate.take([token], [logprob])
+                candidate.versions.append(version)
         return parents
 
     def _inherit(self, parents: list[int]) -> None:

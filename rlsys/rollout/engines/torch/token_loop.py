@@ -34,6 +34,14 @@ class TokenLoop:
         self._max_rows = max_rows
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []  # in the order of the decoder's rows
+        self._version = 0
+
+    def restart(self, version: int) -> None:
+        """Drops the cache, for another `version` of the weights. The running requests go on after a new prefill."""
+        self._decoder.clear()
+        self.waiting.extendleft(reversed(self.running))
+        self.running = []
+        self._version = version
 
     @torch.inference_mode()
     def abort(self, generation: Generation) -> None:
@@ -96,7 +104,7 @@ class TokenLoop:
         for generation in self.running:
             rows = range(first_row, first_row + len(generation.live))
             first_row = rows.stop
-            generation_parents = generation.step(proposals[generation])
+            generation_parents = generation.step(proposals[generation], self._version)
             if generation.is_done:
                 finished.append(generation)
                 if generation.turn:

@@ -1,4 +1,4 @@
-"""The folder for an engine's temporary files: adapters, weights on their way to shards, sockets and a rendezvous."""
+"""The folder for an engine's temporary files: adapters, sockets and a rendezvous."""
 
 import os
 import subprocess

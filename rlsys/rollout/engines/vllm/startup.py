@@ -9,8 +9,8 @@ from vllm.platforms import current_platform
 
 from rlsys.config.schema import Config
 from rlsys.errors import InputError, RunError
-from rlsys.model.loading import compute_type
 from rlsys.model.model_config import whole_config
+from rlsys.model.precision import compute_type
 from rlsys.rollout.engines.vllm.scratch import scratch_as_temporary_folder
 from rlsys.rollout.engines.vllm.weights import merges_adapters
 

@@ -1,6 +1,7 @@
 """What the vLLM engine asks of a kind of policy, and the answer for text."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,12 +9,23 @@ import numpy as np
 from rlsys.config.schema import Config
 from rlsys.rollout.completions import Completions
 from rlsys.rollout.diagnostics import diagnose
-from rlsys.rollout.proposers.sampling import require_finite
 from rlsys.trajectory import Group, Request, Trajectory
 from rlsys.utils.waiting import together
 
-# Takes one of vLLM's prompts, and more arguments of its `SamplingParams`. Returns a `RequestOutput` with one sample.
-Sample = Callable[[dict[str, Any], dict[str, Any]], Awaitable[Any]]
+
+@dataclass
+class Sampled:
+    """One sample from vLLM."""
+
+    prompt: list[int] = field(default_factory=list)  # as vLLM has laid it out
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)  # of the weights that drew each token
+    prefilled: int = 0  # the inputs that vLLM did not find in its cache
+
+
+# Takes one of vLLM's prompts, and more arguments of its `SamplingParams`, among them `seed` and `max_tokens`.
+Sample = Callable[[dict[str, Any], dict[str, Any]], Awaitable[Sampled]]
 
 
 class VllmLoop(Protocol):
@@ -46,15 +58,16 @@ class VllmTextLoop:
 
     async def generate(self, sample: Sample, request: Request, streams: Sequence[np.random.Generator]) -> Group:
         prompt = self._prompt(request)
-        answers = await together(*(sample(prompt, self._options(stream)) for stream in streams))
+        answers = await together(*(sample(prompt, self._options(request, stream)) for stream in streams))
         trajectories = tuple(self._trajectory(request, answer) for answer in answers)
-        return Group(trajectories, diagnose(trajectories, None, frames=False), prefilled=sum(map(prefilled, answers)))
+        prefilled = sum(answer.prefilled for answer in answers)
+        return Group(trajectories, diagnose(trajectories, None, frames=False), prefilled=prefilled)
 
     def _prompt(self, request: Request) -> dict[str, Any]:
         return {"prompt_token_ids": request.tokens.tolist()}
 
-    def _options(self, stream: np.random.Generator) -> dict[str, Any]:
-        rollout = self._config.rollout
+    def _options(self, request: Request, stream: np.random.Generator) -> dict[str, Any]:
+        rollout = self._completions.within(request).config
         return {
             "seed": next_seed(stream),
             "max_tokens": rollout.max_new_tokens,
@@ -67,28 +80,14 @@ class VllmTextLoop:
             "logit_bias": dict.fromkeys(self._tokenizer.banned_ids, -np.inf) or None,
         }
 
-    def _trajectory(self, request: Request, answer: Any) -> Trajectory:
-        chosen, logprobs = chosen_steps(answer)
-        end = self._completions.end(chosen.tolist(), 0 if self._config.rollout.stop else len(chosen) - 1)
-        return self._completions.trajectory(
-            request.tokens, request.pictures, chosen[:end], logprobs[:end], ended=bool(end)
-        )
+    def _trajectory(self, request: Request, answer: Sampled) -> Trajectory:
+        completions = self._completions.within(request)
+        end = completions.end(answer.tokens, 0 if completions.config.stop else len(answer.tokens) - 1)
+        steps = np.array(answer.tokens[:end], np.int32), np.array(answer.logprobs[:end], np.float32)
+        trajectory = completions.trajectory(request.tokens, request.pictures, *steps, ended=bool(end))
+        return replace(trajectory, versions=answer.versions[:end])
 
 
 def next_seed(stream: np.random.Generator) -> int:
     """Returns a seed for vLLM from a row's random stream."""
     return int(stream.integers(1 << 62))
-
-
-def prefilled(answer: Any) -> int:
-    """Returns how many tokens of a `RequestOutput`'s prompt vLLM did not find in its cache."""
-    return len(answer.prompt_token_ids) - (answer.num_cached_tokens or 0)
-
-
-def chosen_steps(answer: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the tokens of a `RequestOutput`'s sample, and their log-probabilities."""
-    (output,) = answer.outputs
-    # The chosen token's entry comes first at each position.
-    logprobs = np.array(output.logprobs.logprobs, np.float32)[np.array(output.logprobs.start_indices)]
-    require_finite(logprobs)
-    return np.array(output.token_ids, np.int32), logprobs

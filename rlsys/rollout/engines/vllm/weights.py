@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -14,11 +14,14 @@ from vllm.lora.request import LoRARequest
 
 from rlsys.config.schema import Config, LoraConfig
 from rlsys.errors import RunError
-from rlsys.model.loading import compute_type, empty_policy, read_policy
+from rlsys.model.changes import Change
+from rlsys.model.loading import empty_policy, read_policy
+from rlsys.model.precision import compute_type
 from rlsys.model.stored import StoredLayout, first_names
-from rlsys.model.weights import Bucket, checked_tensors, load_buckets
+from rlsys.model.weights import Bucket, Delivered, checked_tensors, load_buckets
 from rlsys.rollout.engines.vllm.relay import relay
 from rlsys.rollout.engines.vllm.scratch import scratch_folder
+from rlsys.utils.tensors import to_array, to_tensor
 
 _PEFT_PREFIX = "base_model.model."
 _ADVICE = "rlsys cannot train this model with vLLM, so set rollout.engine=torch"
@@ -26,7 +29,7 @@ _ADVICE = "rlsys cannot train this model with vLLM, so set rollout.engine=torch"
 
 def merges_adapters(config: Config) -> bool:
     """Returns whether vLLM gets whole weights in a job with LoRA, because its adapters reach experts."""
-    adapters = empty_policy(config).adapters if config.lora.rank and config.lora.experts else None
+    adapters = empty_policy(config).adapters if config.lora.rank else None
     return adapters is not None and adapters.has_experts
 
 
@@ -46,17 +49,23 @@ class Weights:
         self._layout = StoredLayout(config)
         self._trains_vision = config.model.train_vision
         self._folder = tempfile.TemporaryDirectory(dir=scratch_folder())
+        self._base: dict[str, Tensor] = {}
         self.adapter: Any = None  # the newest adapter's LoRARequest, which each request must name
 
-    def load(self, buckets: Iterable[Bucket]) -> None:
-        """Loads one version's `buckets`, and empties the prefix cache. Raises RunError if vLLM misses a part."""
+    def load(self, buckets: Iterable[Delivered], *, is_base: bool) -> None:
+        """Loads one version's `buckets`, and empties the prefix cache. Raises RunError if vLLM misses a part.
+
+        vLLM fuses, shards and packs its weights, so changes cannot be made there. A version that `is_base` for some is
+        therefore held in main memory.
+        """
+        whole = [self._apply_to_base(bucket) for bucket in buckets] if is_base else cast(Iterable[Bucket], buckets)
         named = (
             {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
-            for tensors in checked_tensors(self._policy.trained_parameters(), buckets)
+            for tensors in checked_tensors(self._policy.trained_parameters(), whole)
         )
         if self._merges:
             assert self._policy.adapters
-            load_buckets(self._policy.trained_parameters(), buckets)
+            load_buckets(self._policy.trained_parameters(), whole)
             self._reload({name: weight} for name, weight in self._policy.adapters.merged_weights())
         elif self._policy.adapters:
             self._swap_adapter(named)
@@ -64,6 +73,15 @@ class Weights:
             self._reload(named)
         if not self._llm.reset_prefix_cache():
             raise RunError("vLLM did not empty its prefix cache, which holds what older weights computed")
+
+    def _apply_to_base(self, bucket: Delivered) -> Bucket:
+        """Brings the held version of a bucket's tensors up to date, and returns them."""
+        for name, part in bucket.items():
+            if isinstance(part, Change):
+                part.apply(self._base[name], name)
+            else:
+                self._base[name] = to_tensor(part).clone()
+        return {name: to_array(self._base[name]) for name in bucket}
 
     def _reload(self, buckets: Iterator[dict[str, Tensor]]) -> None:
         """Replaces all weights. vLLM builds each layer anew, so the untrained tensors come from the model's files."""

@@ -22,6 +22,8 @@ class Schedule:
         """Returns the schedule of a job, which may go on from a `parent`."""
         sync = config.sync
         first = parent.first_version if parent else 0
+        if sync.streaming:
+            return cls(first=first)  # the engines take each version at once, so no older one is kept
         return cls(sync.interval, sync.offset, sync.offline, config.algorithm.supervised, first)
 
     def version(self, batch: int) -> int:
@@ -51,8 +53,11 @@ class Schedule:
 
 
 def store_bytes(config: Config, parameters: int, *, gpus: bool) -> int:
-    """Returns the bytes of the weight versions that are held at once. Off-policy, each evaluation adds a version."""
+    """Returns the bytes of the weight versions that are held at once.
+
+    Off-policy there is one more: that of an evaluation, or in streaming one that an engine is still loading.
+    """
     schedule = Schedule.of(config)
-    versions = schedule.most_versions + (schedule != Schedule())
+    versions = schedule.most_versions + (schedule != Schedule() or config.sync.streaming)
     precision = config.model.precision
     return versions * parameters * (2 if precision == "bf16" or (precision == "auto" and gpus) else 4)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlsys.training.schedule import Schedule
+from rlsys.cluster.schedule import Schedule
 
 
 def test_versions():
