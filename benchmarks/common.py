@@ -42,9 +42,9 @@ def medians(rows):
 
 def fastest_precision():
     """Where bf16 is emulated, its matrix products are 10 to 100 times slower than float32's, for everyone."""
-    import torch
+    from rlsys.model.precision import has_native_bf16
 
-    return "bf16" if any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16"))) else "fp32"
+    return "bf16" if has_native_bf16() else "fp32"
 
 
 def make_prompts(folder, count, tokens):
@@ -68,14 +68,18 @@ def operations(config, sequences, steps):
     heads = 2 * config.head_dim * (config.num_attention_heads + config.num_key_value_heads)
     linear = 2 * width * (heads + 3 * config.intermediate_size) * len(tree)
     attention = 4 * config.head_dim * config.num_attention_heads * int((tree.positions + 1).sum())
-    return config.num_hidden_layers * (linear + attention) + 2 * width * config.vocab_size * steps
+    return config.num_hidden_layers * (linear + attention) + head_operations(config, steps)
 
 
-def text_operations(config, prompts, tokens, new=NEW_TOKENS):
+def head_operations(config, steps):
+    return 2 * config.hidden_size * config.vocab_size * steps
+
+
+def text_operations(config, prompts, tokens, new=NEW_TOKENS, samples=SAMPLES):
     """Where no two prompts, and no two samples, start alike."""
     import numpy as np
 
-    sequences = [np.array([at] * tokens + [own] * (new - 1)) for at in range(prompts) for own in range(SAMPLES)]
+    sequences = [np.array([at] * tokens + [own] * (new - 1)) for at in range(prompts) for own in range(samples)]
     return operations(config, sequences, len(sequences) * new)
 
 

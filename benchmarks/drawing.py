@@ -1,6 +1,6 @@
 """What RL adds to the drawing example: `make interleaved`, then `python -m benchmarks.drawing`.
 
-It sets post-training under several betas beside the supervised model at two temperatures. Finished runs are kept.
+It sets post-training under several betas beside the supervised model at several temperatures. Finished runs are kept.
 """
 
 import json
@@ -9,15 +9,16 @@ from pathlib import Path
 import rlsys
 from rlsys.cluster.connection import connect
 
-DIGITS, FOLDER = Path("runs/digits"), Path("runs/drawing")
-BETAS = (0, 0.1, 5)
+DIGITS, EXAMPLE, FOLDER = Path("runs/digits"), Path("runs/interleaved"), Path("runs/drawing")
+BETAS = (0, 0.5)
+TEMPERATURES = (0.5, 0.75, 1.0, 1.25, 1.5, 2.0)
+MEASURES = ("bold_judged", "judged", "variety")
 PICTURE = Path(__file__).parents[1] / "docs/digits.png"
 
 
 def configure(folder, *overrides):
-    rows = DIGITS / "data/draw.jsonl"
-    given = [f"model.path={DIGITS}/sft/model", f"data.train={rows}", f"data.eval={rows}", f"run.dir={folder}"]
-    return rlsys.load_config("interleaved", [*given, *overrides])
+    data = (f"data.train={DIGITS}/data/draw.jsonl", f"data.eval={DIGITS}/data/draw-held-out.jsonl")
+    return rlsys.load_config("interleaved", [f"model.path={DIGITS}/sft/model", *data, f"run.dir={folder}", *overrides])
 
 
 def draw(grids, samples=8):
@@ -26,36 +27,36 @@ def draw(grids, samples=8):
     figure, axes = plt.subplots(1, len(grids), figsize=(2.4 * len(grids), 3.3), layout="constrained")
     for axis, (name, file) in zip(axes, grids.items(), strict=True):
         grid = plt.imread(file)
-        axis.imshow(grid[:, : round(len(grid) * samples / 10)])
+        axis.imshow(grid[:, : round(len(grid) * samples / 9)])
         axis.set_title(name, fontsize=10)
         axis.set_axis_off()
     figure.savefig(PICTURE, dpi=80)
 
 
+def supervised(temperature):
+    """Returns the supervised model's held-out metrics at a temperature, and the file of its pictures."""
+    folder = FOLDER / f"temperature-{temperature}"
+    if not (saved := folder / "metrics.json").exists():
+        metrics = rlsys.evaluate(configure(folder, f"eval.temperature={temperature}"))
+        saved.write_text(json.dumps(metrics))
+    return json.loads(saved.read_text()), next(folder.rglob("grid.png"))
+
+
+def post_trained(beta):
+    """Returns the same for the model that RL gives under `beta`."""
+    is_example = beta == configure(EXAMPLE).algorithm.reference.beta
+    run = rlsys.train(configure(EXAMPLE if is_example else FOLDER / f"beta-{beta}", f"algorithm.reference.beta={beta}"))
+    return run.metrics[-1], run.run_dir / f"pictures/step-{run.metrics[-1]['step']:06}/grid.png"
+
+
 def main():
-    results, grids = {}, {}
     with connect(None):
-        trained = {}
-        for beta in BETAS:
-            folder = "runs/interleaved" if beta == 0.1 else FOLDER / f"beta-{beta}"
-            trained[f"RL, beta {beta}"] = rlsys.train(configure(folder, f"algorithm.reference.beta={beta}"))
-        if not (saved := FOLDER / "cooler.json").exists():
-            saved.write_text(json.dumps(rlsys.evaluate(configure(FOLDER / "cooler", "eval.temperature=0.5"))))
-    first = trained["RL, beta 0.1"]
-    results["supervised"], grids["supervised"] = first.metrics[0], first.run_dir / "pictures/step-000000/grid.png"
-    name = "supervised, temperature 0.5"
-    results[name], grids[name] = json.loads(saved.read_text()), next((FOLDER / "cooler").rglob("grid.png"))
-    for name, run in trained.items():
-        results[name], grids[name] = (
-            run.metrics[-1],
-            run.run_dir / f"pictures/step-{run.metrics[-1]['step']:06}/grid.png",
-        )
-    print("| | reward | judged right | variety |\n|---|---|---|---|")
-    for name, row in results.items():
-        print(
-            f"| {name} | " + " | ".join(f"{row[f'eval/{key}']:.3f}" for key in ("reward", "judged", "variety")) + " |"
-        )
-    draw(grids)
+        results = {f"supervised, temperature {temperature:g}": supervised(temperature) for temperature in TEMPERATURES}
+        results |= {f"RL, beta {beta}": post_trained(beta) for beta in BETAS}
+    print(f"| | {' | '.join(MEASURES)} |\n|---{'|---' * len(MEASURES)}|")
+    for name, (row, _) in results.items():
+        print(f"| {name} | " + " | ".join(f"{row[f'eval/{key}']:.3f}" for key in MEASURES) + " |")
+    draw({name: grid for name, (_, grid) in results.items() if name.startswith("RL") or name.endswith("temperature 1")})
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rlsys
 from benchmarks import common, observing
-from rlsys.model.compiling import compiled
+from rlsys.model.compiling import compiled_score_logits
 from rlsys.model.loading import load_policy
 from rlsys.objectives import score_logits
 from rlsys.rollout.worker import RolloutWorker
@@ -284,7 +284,7 @@ def compare_attention(setup):
     sequences = torch.tensor(np.array([trajectory.segments[0].tokens for trajectory in group]), device=setup.device)
 
     def tree(fused):
-        policy.compiles = fused
+        policy.uses_flex_attention = fused
         policy(micro.tree).sum().backward()
 
     contestants = {}
@@ -307,7 +307,7 @@ def compare_scores(setup):
         scores = function(logits.detach().requires_grad_(), choices, reference_logits=reference, divergence="jsd")
         (scores.logprobs + scores.divergence).sum().backward()
 
-    compare(setup, {"compiled scores": partial(score, compiled(score_logits)), "eager": partial(score, score_logits)})
+    compare(setup, {"compiled scores": partial(score, compiled_score_logits), "eager": partial(score, score_logits)})
 
 
 def compare_sampling(setup):

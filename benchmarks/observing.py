@@ -64,25 +64,30 @@ def train(config, scratch):
 
 
 def _observed(role, notes):
+    idle = []  # the worker's memory, once it has started
+
     class Observed(ROLES[role].actor):
         def start(self, *arguments):
-            started = super().start(*arguments)
+            # Before the worker is made, as an engine keeps its loop's `step`.
             for name, sign in CALLS[role].items():
                 owner, _, method = name.rpartition(".")
-                _note_calls(resolve_name(f"rlsys.{owner}"), method, sign, role, notes)
+                _note_calls(resolve_name(f"rlsys.{owner}"), method, sign, role, notes, idle)
+            started = super().start(*arguments)
+            idle.append(_resident())
             return started
 
     return Observed
 
 
-def _note_calls(owner, method, sign, role, notes):
-    function, idle = getattr(owner, method), _resident()
+def _note_calls(owner, method, sign, role, notes, idle):
+    function = getattr(owner, method)
 
     def noted(*arguments, **options):
         start = time.monotonic()
         result = function(*arguments, **options)
-        with Path(notes).open("a") as file:
-            file.write(json.dumps([start, sign * (time.monotonic() - start), role, _peak() - idle]) + "\n")
+        if idle:
+            with Path(notes).open("a") as file:
+                file.write(json.dumps([start, sign * (time.monotonic() - start), role, _peak() - idle[0]]) + "\n")
         return result
 
     setattr(owner, method, noted)

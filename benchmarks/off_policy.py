@@ -2,6 +2,7 @@
 
 A 2-layer Llama is taught part of the way to sort six digits, and then post-trained through Ray with a reward of 1 for
 a wholly right answer. Finished runs are kept in the output folder, so the command can be stopped and given again.
+With `--streaming`, it compares them in streaming runs.
 """
 
 import argparse
@@ -26,6 +27,9 @@ ALGORITHMS = {
     "REC": {"name": "rec"},
 }
 SCHEDULES = {"on-policy": {}, "interval 20": {"interval": 20}, "offset 10": {"offset": 10}}
+STREAMING_ALGORITHMS = {name: ALGORITHMS[name] for name in ("REINFORCE", "GRPO", "REC")}
+STREAMING_ALGORITHMS["REC, decoupled"] = {"name": "rec", "importance_cap": 2}
+STREAMING_SCHEDULES = {f"streaming {offset}": {"streaming": True, "offset": offset} for offset in (4, 16)}
 SEEDS = (0, 1, 2)
 TOKENS = ["<s>", "</s>", "=", *"0123456789"]
 DIGITS, STEPS, START_ACCURACY = 6, 150, 0.25
@@ -90,29 +94,35 @@ def train_all(folder, lr, runs):
                 "eval": {"temperature": 1.0, "group_size": 4},
                 "rewards": [{"fn": "exact_match"}],
                 "rollout": {"group_size": 8, "max_new_tokens": DIGITS + 1},
-                "algorithm": ALGORITHMS[algorithm],
+                "algorithm": (ALGORITHMS | STREAMING_ALGORITHMS)[algorithm],
                 "optimizer": {"lr": lr},
-                "sync": SCHEDULES[schedule],
+                "sync": (SCHEDULES | STREAMING_SCHEDULES)[schedule],
                 "cluster": roles,
             }
+            if schedule == "streaming 16":  # or the engine would have no room for so many groups, and none get that old
+                config["rollout"]["max_sequences"] = 2048
             with redirect_stdout(io.StringIO()):
                 results[algorithm, schedule, seed] = rows = rlsys.train(config).metrics
             print(f"{name}: held out {rows[0]['eval/reward']:.2f} to {rows[-1]['eval/reward']:.2f}", flush=True)
     return results
 
 
-def report(results, picture):
+def report(results, algorithms, schedules, picture):
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(1, len(SCHEDULES), figsize=(12, 3.6), sharey=True, layout="constrained")
-    print(f"\nAccuracy of held-out samples after {STEPS} steps, mean (least to most)\n\n| | {' | '.join(SCHEDULES)} |")
-    print("|---" * (1 + len(SCHEDULES)) + "|")
-    for algorithm in ALGORITHMS:
+    figure, axes = plt.subplots(1, len(schedules), figsize=(12, 3.6), sharey=True, layout="constrained")
+    print(f"\nAccuracy of held-out samples after {STEPS} steps, mean (least to most)\n\n| | {' | '.join(schedules)} |")
+    print("|---" * (1 + len(schedules)) + "|")
+    for algorithm in algorithms:
         cells = []
-        for schedule, axis in zip(SCHEDULES, axes, strict=True):
+        for schedule, axis in zip(schedules, axes, strict=True):
             runs = [results[algorithm, schedule, seed] for seed in SEEDS]
             final = [rows[-1]["eval/reward"] for rows in runs]
             cells.append(f"{np.mean(final):.2f} ({min(final):.2f} to {max(final):.2f})")
+            if schedule in STREAMING_SCHEDULES:
+                cells[-1] += (
+                    f", staleness {np.mean([row['policy/staleness'] for rows in runs for row in rows[1:]]):.1f}"
+                )
             curves = np.array([[row["reward/mean"] for row in rows[1:]] for rows in runs])
             curves, steps = curves.reshape(len(SEEDS), -1, 5).mean(-1), np.arange(3, STEPS, 5)
             axis.plot(steps, curves.mean(0), label=algorithm)
@@ -129,17 +139,19 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/off-policy"))
     parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--jobs", type=int, default=2, help="runs side by side; each needs about a core")
+    parser.add_argument("--streaming", action="store_true")
     arguments = parser.parse_args()
+    compared = (STREAMING_ALGORITHMS, STREAMING_SCHEDULES) if arguments.streaming else (ALGORITHMS, SCHEDULES)
     folder, jobs = arguments.out.absolute(), arguments.jobs
     folder.mkdir(parents=True, exist_ok=True)
     rows = write_task(folder)
     if not (folder / "start/tokenizer.json").exists():
         write_model(folder / "start", rows)
-    runs = list(itertools.product(ALGORITHMS, SCHEDULES, SEEDS))
+    runs = list(itertools.product(*compared, SEEDS))
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
         parts = [pool.submit(train_all, folder, arguments.lr, runs[job::jobs]) for job in range(jobs)]
         results = {key: rows for part in parts for key, rows in part.result().items()}
-    report(results, folder / "off_policy.png")
+    report(results, *compared, folder / ("streaming.png" if arguments.streaming else "off_policy.png"))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks import common
 from benchmarks.common import MODEL, NEW_TOKENS, SAMPLES, WORKLOADS, apart
-from benchmarks.step_time import BETA, LR, product_rate
+from benchmarks.step_time import job_settings, product_rate
 from rlsys.utils.model_files import locate_model
 
 STEPS, SHOWN = 3, 8
@@ -64,14 +64,7 @@ def profile_step(_, prompts, tokens, precision, overrides):
     from tests import local
 
     folder = str(locate_model(MODEL))
-    settings = {
-        "model": {"path": folder, "kind": "text", "precision": precision},
-        "data": {"train": "unused"},
-        "rewards": [{"fn": "exact_match"}],
-        "rollout": {"group_size": SAMPLES, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS},
-        "algorithm": {"name": "grpo", "reference": {"beta": BETA}},
-        "optimizer": {"lr": LR},
-    }
+    settings = job_settings(folder, precision) | {"data": {"train": "unused"}, "rewards": [{"fn": "exact_match"}]}
     job = local.LocalJob(rlsys.load_config(settings, overrides))
     texts = iter(common.make_prompts(folder, prompts * (STEPS + 2), tokens))
     encode, rng = AutoTokenizer.from_pretrained(folder).encode, np.random.default_rng(0)
@@ -100,14 +93,14 @@ def profile_step(_, prompts, tokens, precision, overrides):
     floors = _floors(job.learner.policy, prompts, tokens, precision)
     return {
         name: (median(phases.seconds[name] for phases in history[1:-1]), history[-1].operators[name], floor)
-        for name, floor in zip(history[-1].seconds, floors, strict=True)
+        for name, floor in floors.items()
     }
 
 
 def _floors(policy, prompts, tokens, precision):
     config, rate = policy.model.config, product_rate(precision)
     whole = common.text_operations(config, prompts, tokens) / rate
-    head = 2 * config.hidden_size * config.vocab_size * prompts * SAMPLES * NEW_TOKENS / rate
+    head = common.head_operations(config, prompts * SAMPLES * NEW_TOKENS) / rate
     layers = whole - head
     source = torch.ones(1 << 26)
     copy = source.clone()
@@ -115,14 +108,14 @@ def _floors(policy, prompts, tokens, precision):
     parameters = sum(weight.numel() for weight in policy.parameters())
     weights = sum(weight.nbytes for weight in policy.parameters())
     # The learner multiplies by the head four times: for its logits, the reference's, and two gradients.
-    return (
-        max(whole, NEW_TOKENS * weights * byte),
-        layers,
-        layers + 4 * head,
-        2 * layers,
-        OPTIMISER_BYTES * parameters * byte,
-        2 * weights * byte,
-    )
+    return {
+        "rollout": max(whole, NEW_TOKENS * weights * byte),
+        "reference": layers,
+        "forward, and the head's backward": layers + 4 * head,
+        "backward": 2 * layers,
+        "optimiser": OPTIMISER_BYTES * parameters * byte,
+        "publishing": 2 * weights * byte,
+    }
 
 
 def main():

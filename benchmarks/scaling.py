@@ -1,35 +1,96 @@
-"""Ten times the prompts, the prompt length, the horizon and the run length: `python -m benchmarks.scaling`.
+"""Ten times each size of a job: `python -m benchmarks.scaling`.
 
-Each is a whole job through Ray, on a Llama of 4 layers of width 128, which is small enough for any overhead to show.
+Prompts, samples, prompt length, turns, horizon and run length are whole jobs through Ray, on a Llama of 4 layers of
+width 128, which is small enough for any overhead to show. Rows of data and steps in a report need no worker.
 """
 
+import argparse
+import json
 import random
+import resource
 
 import numpy as np
 import transformers
 
+import rlsys
 from benchmarks import common, observing
 from benchmarks.common import SAMPLES, apart
 from rlsys.kinds.world import memory
+from rlsys.reporting.page import write_report
+from rlsys.runs.folder import RunFolder
+from rlsys.runs.logs import METRICS
+from rlsys.runs.logs import SAMPLES as SAMPLE_LOG
+from rlsys.training.plan import make_plan
 from rlsys.trajectory import Scene
 from tests import tiny, worlds
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "head_dim": 32, "spread": 0.02}
 SHAPE |= {"max_position_embeddings": 4096}
 NEW_TOKENS, WARMUP, RECENT = 16, 2, 6
-SMALL = {"prompts": 8, "tokens": 128, "steps": 7}
+SMALL = {"prompts": 8, "samples": SAMPLES, "tokens": 128, "steps": 7}
+TURN_TOKENS, REPLY = 8, "efgh efg"
 
 
-def text_job(scratch, prompts, tokens, steps):
+def text_job(scratch, prompts, samples, tokens, steps):
     rng, model = random.Random(0), tiny.write_model(scratch / "model", **SHAPE)
     rows = [{"prompt": "".join(rng.choices("efgh :?", k=tokens - 1))} for _ in range(160)]
     config = {
         "model": {"path": str(model)},
         "data": {"train": tiny.write_rows(scratch / "rows.jsonl", rows), "prompts_per_step": prompts},
-        "rollout": {"group_size": SAMPLES, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS},
+        "rollout": {"group_size": samples, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS},
     }
-    needed = common.text_operations(transformers.AutoConfig.from_pretrained(model), prompts, tokens, NEW_TOKENS)
+    needed = common.text_operations(
+        transformers.AutoConfig.from_pretrained(model), prompts, tokens, NEW_TOKENS, samples
+    )
     return measured(scratch, config, steps, needed)
+
+
+class Tool:
+    def step(self, text):
+        return rlsys.Reply(REPLY, random.random())
+
+
+def episode_job(scratch, turns):
+    model, prompts = tiny.write_model(scratch / "model", **SHAPE), 2
+    config = {
+        "model": {"path": str(model)},
+        "data": {"train": tiny.write_rows(scratch / "rows.jsonl", tiny.task_rows()), "prompts_per_step": prompts},
+        "rollout": {"group_size": SAMPLES, "max_new_tokens": TURN_TOKENS, "min_new_tokens": TURN_TOKENS},
+        "env": {"fn": f"{__file__}:Tool", "max_turns": turns},
+    }
+    length = turns * (TURN_TOKENS + len(REPLY))
+    needed = common.text_operations(transformers.AutoConfig.from_pretrained(model), prompts, 4, length)
+    return measured(scratch, config, 5, needed)
+
+
+def reading_data(scratch, rows):
+    """All that comes before the workers' start."""
+    rng, model = random.Random(0), tiny.write_model(scratch / "model")
+    with (scratch / "rows.jsonl").open("w") as file:
+        for _ in range(rows):
+            print(json.dumps({"prompt": "".join(rng.choices("efgh :?", k=40)), "answer": "e"}), file=file)
+    settings = {"model": {"path": str(model)}, "data": {"train": file.name}, "rewards": [{"fn": "exact_match"}]}
+    return measured_call(make_plan, rlsys.load_config(settings, [f"run.dir={scratch / 'run'}"]))
+
+
+def writing_report(scratch, steps):
+    """Of a real run's first step, with its samples, repeated with noise."""
+    text_job(scratch, prompts=1, samples=SAMPLES, tokens=16, steps=WARMUP + 1)
+    folder, rng = RunFolder(scratch / "run"), random.Random(0)
+
+    def with_noise(row):
+        return {key: rng.random() if isinstance(value, float) else value for key, value in row.items()}
+
+    for name in (METRICS, SAMPLE_LOG):
+        first = [row for row in folder.logs.read(name) if row["step"] == 1]
+        for step in range(WARMUP + 2, steps + 1):
+            folder.logs.append(name, [with_noise(row) | {"step": step} for row in first])
+    return measured_call(write_report, [folder], scratch / "report.html")
+
+
+def measured_call(function, *arguments):
+    _, seconds = common.timed(function, *arguments)
+    return {"seconds": seconds, "memory": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
 
 
 def world_job(scratch, horizon):
@@ -61,19 +122,37 @@ def measured(scratch, config, steps, needed):
 def report(what, small, large):
     forms = {"operations": (1e-9, "GFLOP a pass"), "seconds": (1, "s"), "memory": (1e-6, "MB"), "driver": (1e3, "ms")}
     print(what)
-    for key, (scale, unit) in forms.items():
+    for key in (key for key in forms if key in small):
+        scale, unit = forms[key]
         ratio = large[key] / small[key]
         print(f"  {key}: {scale * small[key]:.4g} to {scale * large[key]:.4g} {unit}, {ratio:.1f} times", flush=True)
 
 
+def whole_run(scratch, steps):
+    run = text_job(scratch, prompts=1, samples=SAMPLES, tokens=16, steps=WARMUP + steps)
+    return run | {"seconds": run["total"], "operations": steps * run["operations"]}
+
+
+# By name: the job, its usual sizes, and the one of them that grows.
+CASES = {
+    "prompts": (text_job, SMALL, "prompts"),
+    "samples": (text_job, SMALL, "samples"),
+    "prompt-length": (text_job, SMALL, "tokens"),
+    "turns": (episode_job, {"turns": 8}, "turns"),
+    "horizon": (world_job, {"horizon": 10}, "horizon"),
+    "run-length": (whole_run, {"steps": 50}, "steps"),
+    "rows": (reading_data, {"rows": 100_000}, "rows"),
+    "report": (writing_report, {"steps": 2000}, "steps"),
+}
+
+
 def main():
-    small = apart(text_job, **SMALL)
-    for key in ("prompts", "tokens"):
-        report(f"{key}: {SMALL[key]} to {10 * SMALL[key]}", small, apart(text_job, **SMALL | {key: 10 * SMALL[key]}))
-    report("horizon: 10 to 100", apart(world_job, horizon=10), apart(world_job, horizon=100))
-    runs = {steps: apart(text_job, prompts=1, tokens=16, steps=WARMUP + steps) for steps in (50, 500)}
-    wholes = (run | {"seconds": run["total"], "operations": n * run["operations"]} for n, run in runs.items())
-    report("run length: 50 to 500 steps, with their checkpoints", *wholes)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", nargs="+", choices=CASES, default=list(CASES))
+    for name in parser.parse_args().sizes:
+        job, usual, key = CASES[name]
+        larger = usual | {key: 10 * usual[key]}
+        report(f"{name}: {usual[key]} to {larger[key]}", apart(job, **usual), apart(job, **larger))
 
 
 if __name__ == "__main__":

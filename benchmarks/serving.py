@@ -27,19 +27,24 @@ class SlowTool:
         return rlsys.Reply("ab", seconds)
 
 
-def slow_tools(scratch):
-    """Returns for each step the seconds of its rollout, and the pauses of its slowest episode."""
+def train_with_slow_tools(scratch, steps, sync):
     from tests import tiny
 
-    result = rlsys.train(
+    return rlsys.train(
         {
-            "run": {"dir": str(scratch / "run"), "steps": STEPS, "max_logged_samples": PROMPTS * SAMPLES},
+            "run": {"dir": str(scratch / "run"), "steps": steps, "max_logged_samples": PROMPTS * SAMPLES},
             "model": {"path": str(tiny.write_model(scratch / "model"))},
             "data": {"train": tiny.write_rows(scratch / "rows.jsonl", tiny.task_rows()), "prompts_per_step": PROMPTS},
             "rollout": {"group_size": SAMPLES, "min_new_tokens": TURN_TOKENS, "max_new_tokens": TURN_TOKENS},
             "env": {"fn": f"{__file__}:SlowTool", "max_turns": TURNS},
+            "sync": sync,
         }
     )
+
+
+def slow_tools(scratch):
+    """Returns for each step the seconds of its rollout, and the pauses of its slowest episode."""
+    result = train_with_slow_tools(scratch, STEPS, {})
     samples = list(map(json.loads, (result.run_dir / "samples.jsonl").read_text().splitlines()))
     assert len(samples) == STEPS * PROMPTS * SAMPLES and all(row["rollout/turns"] == TURNS for row in result.metrics)
     return [

@@ -18,24 +18,34 @@ from rlsys.utils.model_files import locate_model
 
 BETA, LR, WARMUP = 0.04, 1e-6, 2
 PASSES = 5  # forward in rollout, reference and learner, and a backward pass that costs two
-# Attention and micro-batch size. TRL runs with each, and its fastest counts.
+# Attention, micro-batch size, and optionally `compiled` (TRL's own torch_compile) or `fused` (each norm and MLP
+# compiled, which also reaches generation and the reference). TRL runs with each, and its fastest counts.
 TRL_SETTINGS = {
-    "fp32": {"S": ["eager:8", "sdpa:8"], "L": ["sdpa:4"]},
-    "bf16": {"S": ["eager:8", "sdpa:8"], "L": ["eager:2", "sdpa:4"]},
+    "fp32": {"S": ["eager:8", "sdpa:8", "sdpa:8:compiled", "sdpa:8:fused"], "L": ["sdpa:4"]},
+    "bf16": {
+        "S": ["eager:8", "sdpa:8", "eager:8:compiled", "eager:8:fused"],
+        "L": ["eager:2", "sdpa:4", "eager:2:fused"],
+    },
 }
+
+
+def job_settings(folder, precision):
+    """Returns the sections of rlsys's config that decide the work of a step."""
+    return {
+        "model": {"path": folder, "kind": "text", "precision": precision},
+        "rollout": {"group_size": SAMPLES, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS},
+        "algorithm": {"name": "grpo", "reference": {"beta": BETA}},
+        "optimizer": {"lr": LR},
+    }
 
 
 def run_rlsys(scratch, prompts, tokens, precision, steps):
     folder = str(locate_model(MODEL))
     texts = common.make_prompts(folder, prompts * (WARMUP + steps), tokens)
     (scratch / "train.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
-    config = {
+    config = job_settings(folder, precision) | {
         "run": {"dir": str(scratch / "run"), "steps": WARMUP + steps, "checkpoint_every": 0},
-        "model": {"path": folder, "precision": precision},
         "data": {"train": str(scratch / "train.jsonl"), "prompts_per_step": prompts},
-        "rollout": {"group_size": SAMPLES, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS},
-        "algorithm": {"name": "grpo", "reference": {"beta": BETA}},
-        "optimizer": {"lr": LR},
     }
     rows = observing.train(config, scratch)[-steps:]
     assert all(row["text/steps"] == prompts * SAMPLES * NEW_TOKENS for row in rows)
@@ -60,7 +70,7 @@ def trl_settings(scratch, precision, setting, prompts, steps, **more):
     import torch
     from trl import GRPOConfig
 
-    attention, micro_batch = setting.split(":")
+    attention, micro_batch, *compiling = setting.split(":")
     return GRPOConfig(
         output_dir=str(scratch),
         model_init_kwargs={
@@ -69,6 +79,7 @@ def trl_settings(scratch, precision, setting, prompts, steps, **more):
         },
         bf16=precision == "bf16",
         use_cpu=True,
+        torch_compile=compiling == ["compiled"],
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
         per_device_train_batch_size=int(micro_batch),
@@ -93,7 +104,12 @@ def run_trl(scratch, prompts, tokens, precision, steps, setting, narrow_head=Fal
     lengths = {"max_completion_length": NEW_TOKENS, "generation_kwargs": {"min_new_tokens": NEW_TOKENS}}
     settings = trl_settings(scratch, precision, setting, prompts, WARMUP + steps, **lengths)
     dataset = Dataset.from_dict({"prompt": common.make_prompts(folder, prompts * (WARMUP + steps), tokens)})
-    GRPOTrainer(folder, observing.scatter, args=settings, train_dataset=dataset, callbacks=[clock]).train()
+    trainer = GRPOTrainer(folder, observing.scatter, args=settings, train_dataset=dataset, callbacks=[clock])
+    if setting.endswith(":fused"):
+        for module in (*trainer.model.modules(), *trainer.ref_model.modules()):
+            if type(module).__name__ in ("LlamaMLP", "LlamaRMSNorm"):
+                module.compile(dynamic=True)
+    trainer.train()
     return median(clock.seconds[WARMUP:])
 
 
@@ -119,11 +135,10 @@ def product_rate(precision):
     """Returns the operations a second of the fastest of 50 large matrix products."""
     import torch
 
-    from rlsys.model.onednn import pack_linears
+    from rlsys.model import onednn
 
     square = torch.randn(2048, 2048, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    pack_linears(packed := torch.nn.Linear(*square.shape, bias=False, dtype=square.dtype).requires_grad_(False))
-    products = [partial(torch.mm, square, square), partial(packed, square)]
+    products = [partial(torch.mm, square, square), partial(onednn.product, square, onednn.pack(square))]
     return 2 * len(square) ** 3 / min(common.timed(product)[1] for product in products * 25)
 
 
@@ -139,8 +154,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--precision", choices=list(TRL_SETTINGS), help="default: bf16 where the hardware has it")
-    parser.add_argument("--trl", nargs="+", metavar="ATTENTION:MICRO_BATCH", help="the settings to try for TRL")
+    parser.add_argument("--trl", nargs="+", metavar="SETTING", help="to try for TRL, such as sdpa:4:fused")
     parser.add_argument("--steps", type=int, default=3, help="measured steps")
+    purpose = "the workloads on which TRL also runs with its head restricted"
+    parser.add_argument("--restricted-head", nargs="*", choices=WORKLOADS, default=["S"], help=purpose)
     arguments = parser.parse_args()
     precision = arguments.precision or common.fastest_precision()
     for name in arguments.workloads:
@@ -148,13 +165,14 @@ def main():
         job, settings = work | {"steps": arguments.steps}, arguments.trl or TRL_SETTINGS[precision][name]
         rows = apart(run_rlsys, **job)
         theirs, best = min((apart(run_trl, **job, setting=setting), setting) for setting in settings)
-        narrow = apart(run_trl, **job, setting=best, narrow_head=True)
+        narrow = apart(run_trl, **job, setting=best, narrow_head=True) if name in arguments.restricted_head else None
         ours, (needed, rate) = common.medians(rows := rows + apart(run_rlsys, **job)), apart(floor, **work)
         step, every = ours["seconds"], ", ".join(f"{row['seconds']:.1f}" for row in rows)
         phases = ", ".join(f"{key} {ours[f'time/{key}']:.2f}" for key in ("rollout", "reference", "learn", "publish"))
         print(f"{name}, {precision}: rlsys {step:.2f} s ({every}); {phases}; {ours['outside']:.1%} outside the model")
         print(f"  TRL ({best}) {theirs:.2f} s, ratio {theirs / step:.2f}")
-        print(f"  TRL with its head restricted {narrow:.2f} s, ratio {narrow / step:.2f}")
+        if narrow:
+            print(f"  TRL with its head restricted {narrow:.2f} s, ratio {narrow / step:.2f}")
         print(f"  floor {needed / rate:.2f} s: {needed / 1e9:.0f} GFLOP at {rate / 1e9:.0f} a second", flush=True)
 
 
