@@ -8,8 +8,10 @@ from typing import Literal, get_args, get_origin
 
 from rlsys import load_config
 from rlsys.config.algorithm import OPTIONS_BY_CHOICE, PRESETS
+from rlsys.config.cluster import ROLES, RoleConfig
+from rlsys.config.data import SourceConfig
 from rlsys.config.options import REQUIRED, leaves
-from rlsys.config.schema import ROLES, Config, ModelConfig, RewardConfig, RoleConfig
+from rlsys.config.schema import Config, ModelConfig, RewardConfig
 from rlsys.kinds.interleaved.config import INTERLEAVED
 from rlsys.kinds.world.config import WORLD
 
@@ -25,7 +27,7 @@ A config is a YAML file, or the name of a shipped recipe. `key=value` arguments 
 rlsys train job.yaml run.seed=1 algorithm.name=rec rewards.0.weight=0.5 'rollout.stop=["</answer>"]'
 ```
 
-- Only `model.path`, `data.train` and `rewards` are required; supervised training needs no rewards.
+- Only `model.path`, `data.train` and `rewards` are required; supervised training and distillation need no rewards.
 - Paths in a file are relative to that file. `run.dir`, and paths on the command line, are relative to the current
   folder.
 - A key that takes text gets it as typed, such as `1.10` or `no`, and for a number `010` is ten. In free mappings such
@@ -59,7 +61,10 @@ def by_case(usual, cases):
 def loaded(**algorithm):
     """The config of a job that sets only what is required, and these `algorithm` keys."""
     required = {"model": {"path": "model"}, "data": {"train": "train.jsonl"}, "rewards": [{"fn": "exact_match"}]}
-    return load_config(required | {"algorithm": algorithm})
+    teacher = {"reference": {"model": "teacher"}} if algorithm.get("name") == "distill" else {}
+    config = load_config(required | {"algorithm": algorithm | teacher})
+    config.algorithm.reference.model = None  # which that preset requires, and does not give
+    return config
 
 
 def part_that_reads(key):
@@ -71,7 +76,7 @@ def part_that_reads(key):
 def effective_default(key, declared):
     """Words what a job gets for `key`, which loading and planning may fill in where the schema has `declared`."""
     section, _, name = key.partition(".")
-    if section == "algorithm" and name != "name":
+    if (section == "algorithm" and name != "name") or key == "rollout.tie_retries":
         part, read = part_that_reads(key), attrgetter(key)
         presets = {preset: loaded(name=preset) for preset in PRESETS}
         cases = {
@@ -106,13 +111,20 @@ def page():
     sections, shared = {}, vars(RoleConfig())
     for key, spec, value in leaves(Config(rewards=[RewardConfig()])):
         # The roles have the same keys, so one stands for all.
-        if key.startswith(("cluster.reference.", "cluster.reward", "cluster.learner.")) and spec.name in shared:
+        if (
+            key.startswith(("cluster.reference.", "cluster.reward", "cluster.environment.", "cluster.learner."))
+            and spec.name in shared
+        ):
             continue
         key = key.replace("cluster.rollout.", "cluster.ROLE.")
         sections.setdefault(key.partition(".")[0].replace("[0]", " (a list)"), []).append(row(key, spec, value))
+        if key == "data.short_episodes":
+            sections["a source (in a list under data.train or data.eval)"] = [
+                row(f"source.{key}", spec, value) for key, spec, value in leaves(SourceConfig())
+            ]
     head = "| key | default | valid | meaning |\n|---|---|---|---|\n"
     tables = "".join(f"\n## {name}\n\n{head}{''.join(rows)}" for name, rows in sections.items())
-    return f"{INTRODUCTION}{tables}\nROLE is `rollout`, `reference`, `reward`, `reward_model` or `learner`.\n"
+    return f"{INTRODUCTION}{tables}\nROLE is one of {', '.join(f'`{role}`' for role in ROLES)}.\n"
 
 
 if __name__ == "__main__":
