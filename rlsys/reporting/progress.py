@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-from rlsys.config.schema import RunConfig
+from rlsys.config.run import RunConfig
 from rlsys.runs.logs import Row
 from rlsys.runs.status import RunStatus, State
 from rlsys.utils.signals import StopRequest

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from rlsys.config.schema import RunConfig
+from rlsys.config.run import RunConfig
 from rlsys.errors import InputError, RunError
 from rlsys.runs.checkpoints import damage_of
 from rlsys.runs.folder import CONFIG, RECORD, RunFolder

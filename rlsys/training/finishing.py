@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from rlsys.config.schema import EarlyStopConfig
+from rlsys.config.run import EarlyStopConfig
 from rlsys.errors import InputError
 from rlsys.runs.best import is_lower_better
 

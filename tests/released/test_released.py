@@ -13,7 +13,7 @@ import rlsys
 from rlsys.cli import main
 from rlsys.cluster.connection import connect
 from rlsys.cluster.roles import ROLLOUT
-from rlsys.config.schema import RunConfig
+from rlsys.config.run import RunConfig
 from rlsys.kinds.world.episodes import read_manifest
 from rlsys.kinds.world.importing.journal import open_journal
 from rlsys.runs.folder import RunFolder

@@ -3,7 +3,7 @@
 import pytest
 
 from rlsys import InputError
-from rlsys.config.schema import EarlyStopConfig
+from rlsys.config.run import EarlyStopConfig
 from rlsys.training.finishing import EarlyFinish
 from rlsys.training.plan import make_plan
 
