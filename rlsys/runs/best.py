@@ -27,12 +27,18 @@ def is_lower_better(metric: str) -> bool:
     return bool(_LOWER_IS_BETTER.fullmatch(metric))
 
 
+def require_evaluated(key: str, metric: str, row: Mapping[str, Any]) -> None:
+    """Raises InputError, naming the config's `key`, if a row has an evaluation that lacks the `eval/` metric."""
+    evaluated = [name for name in row if name.startswith("eval/")]
+    if evaluated and metric.startswith("eval/") and metric not in evaluated:
+        raise InputError(f"{key}: the evaluation has no {metric}; it has {', '.join(evaluated)}")
+
+
 def is_new_best(config: Config, row: Mapping[str, Any], best: Mapping[str, Any] | None) -> bool:
     """Returns whether an evaluated row of metrics beats the `best` so far. Of equal ones, the earlier stays."""
     metric = best_metric(config)
-    if metric not in row and config.run.keep_best not in ("auto", None):
-        known = ", ".join(key for key in row if key.startswith("eval/"))
-        raise InputError(f"run.keep_best: the evaluation has no {metric}; it has {known}")
+    if config.run.keep_best not in ("auto", None):
+        require_evaluated("run.keep_best", str(metric), row)
     if metric is None or row.get(metric) is None:
         return False
     if best is None or best["metric"] != metric:

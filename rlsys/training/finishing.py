@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from rlsys.config.run import EarlyStopConfig
-from rlsys.errors import InputError
-from rlsys.runs.best import is_lower_better
+from rlsys.runs.best import is_lower_better, require_evaluated
 
 Callback = Callable[[dict[str, Any]], object]  # takes a row of metrics.jsonl; a true result finishes the run
 
@@ -31,14 +30,17 @@ class EarlyFinish:
 
     async def see(self, row: Mapping[str, Any]) -> None:
         """Takes a new row, and shows it to the callbacks. Raises what one of those does."""
-        metric = self._settings.metric
-        known = ", ".join(key for key in row if key.startswith("eval/"))
-        if metric and metric.startswith("eval/") and known and metric not in row:
-            raise InputError(f"run.early_stop.metric: the evaluation has no {metric}; it has {known}")
+        if self._settings.metric:
+            require_evaluated("run.early_stop.metric", self._settings.metric, row)
         self.reason = self._follow(row)
         for callback in self._callbacks:
             if await asyncio.to_thread(callback, dict(row)):
                 self.reason = "a callback has asked for it"
+
+    async def see_start(self, row: Mapping[str, Any]) -> None:
+        """Takes the row of the starting model. It cannot finish the run, which trains at least one step."""
+        await self.see(row)
+        self.reason = None
 
     def _follow(self, row: Mapping[str, Any]) -> str | None:
         settings = self._settings

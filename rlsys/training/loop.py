@@ -165,8 +165,7 @@ class Loop:
             with for_step(step):
                 row = _row(step, await self._evaluate(step, watch), watch.seconds)
                 self._log(row)
-                await self._early_finish.see(row)
-            self._early_finish.reason = None  # a run trains at least one step
+                await self._early_finish.see_start(row)
 
     async def _evaluate(self, step: int, watch: Stopwatch) -> dict[str, Any]:
         if not self._plan.held_out:

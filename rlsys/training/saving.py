@@ -28,6 +28,7 @@ class Saver:
         self._progress = progress
         self._uploader = uploader
         self._completing: asyncio.Task[None] | None = None
+        self._completing_step = 0
         self._is_closing = False
         self._best_lock = asyncio.Lock()  # the mirror must not get half of each of two best models
 
@@ -38,12 +39,13 @@ class Saver:
             checkpoint = stack.enter_context(self._folder.saving(step, self._config.run.keep_checkpoints))
             checkpoint.driver = driver
             await self._learners.begin_saving(checkpoint, versions)
-            self._completing = asyncio.create_task(self._complete(checkpoint, stack.pop_all()), name=str(step))
+            self._completing = asyncio.create_task(self._complete(checkpoint, stack.pop_all()))
+            self._completing_step = step
 
     async def finish_checkpoint(self) -> None:
         """Waits until the checkpoint that is being written, if any, is complete. Raises if it could not be written."""
         if completing := self._completing:
-            with self._progress.phase("save", int(completing.get_name())):
+            with self._progress.phase("save", self._completing_step):
                 if not completing.done():
                     await self._learners.finish_saving()
                 await asyncio.shield(completing)
