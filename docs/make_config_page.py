@@ -33,12 +33,14 @@ rlsys train job.yaml run.seed=1 algorithm.name=rec rewards.0.weight=0.5 'rollout
 - A key that takes text gets it as typed, such as `1.10` or `no`, and for a number `010` is ten. In free mappings such
   as `args`, ordinary numbers, `true`, `no` and `null` have their YAML meaning, and `007` and `1:30` are text.
 - An override is one value, with any `#` or spaces in it. It is read as YAML only where it is a list or a mapping, or
-  wholly within quotes.
+  wholly within quotes. A mapping is merged into the one that is there, but `{}` empties it, as in `run.mlflow={}`.
 - A value may refer to another, as in `${rollout.max_new_tokens}`; write `\\${` for the literal text.
 - Keys marked **R** may change when a run [resumes](runs.md#resuming).
 - A default is what a job gets that leaves the key out. Where it depends on the [preset](objectives.md#presets), the
   role or the model, each case is listed.
 """
+# Loading moves these into the job's `rewards`, so they are no field of a source.
+SOURCE_REWARDS = "| `rewards` | `[]` |  | Rewards that take the place of the job's, for this source's prompts. |\n"
 
 
 def shown(value):
@@ -121,7 +123,7 @@ def page():
         if key == "data.short_episodes":
             sections["a source (in a list under data.train or data.eval)"] = [
                 row(f"source.{key}", spec, value) for key, spec, value in leaves(SourceConfig())
-            ]
+            ] + [SOURCE_REWARDS]
     head = "| key | default | valid | meaning |\n|---|---|---|---|\n"
     tables = "".join(f"\n## {name}\n\n{head}{''.join(rows)}" for name, rows in sections.items())
     return f"{INTRODUCTION}{tables}\nROLE is one of {', '.join(f'`{role}`' for role in ROLES)}.\n"

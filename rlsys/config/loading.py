@@ -225,7 +225,7 @@ def _apply_override(settings: DictConfig, override: str) -> list[str]:
     key, text = parts.groups()
     try:
         value = parse_override(key, text, Config)
-        OmegaConf.update(settings, key, value)
+        OmegaConf.update(settings, key, value, merge=value != {})
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError, IndexError) as error:
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
         hint = f"; {_QUOTE_IT}" if isinstance(error, yaml.YAMLError) else ""
@@ -233,7 +233,7 @@ def _apply_override(settings: DictConfig, override: str) -> list[str]:
     except RecursionError:
         raise InputError(f"{key}: is nested too deeply") from None
     key = re.sub(r"\[(\d+)\]", r".\1", key)
-    return [f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key]
+    return [f"{key}.{inner}" for inner in value] if isinstance(value, dict) and value else [key]
 
 
 def _key_in(override: str) -> str:

@@ -319,6 +319,11 @@ class Config:
         rewards = [replace(reward, timeout=_A_WEEK) for reward in self.rewards]
         return replace(self, rewards=rewards, env=replace(self.env, timeout=_A_WEEK, max_episodes=1))
 
+    @property
+    def has_weighted_reward(self) -> bool:
+        """Whether any reward counts. One with a weight of 0 is only logged."""
+        return any(reward.weight for reward in self.rewards)
+
     def scores_source(self, reward: RewardConfig, source: str | None) -> bool:
         """Returns whether a reward is for the rows of a `source`, whose own rewards take the place of the job's."""
         if reward.source or reward.fn == "environment":

@@ -54,19 +54,29 @@ class Selection:
 
 
 def logged_groups(folder: RunFolder, selection: Selection) -> Iterator[LoggedGroup]:
-    """Yields the groups of a run that the `selection` takes, oldest first. Raises InputError for a step without any."""
+    """Yields the groups of a run that the `selection` takes, oldest first.
+
+    Raises InputError for a step or a source of which the run has no samples.
+    """
     steps = []
+    sources = set()
     for step, rows in groupby(folder.logs.rows(EVAL_SAMPLES if selection.held_out else SAMPLES), itemgetter("step")):
         steps.append(step)
+        groups: dict[Any, LoggedGroup] = {}
+        for row in rows:
+            sources.add(row.get("source"))
+            groups.setdefault(row.get("group", row["prompt_id"]), []).append(row)  # release 0.1 has no `group`
         if selection.step in (None, step):
-            groups: dict[Any, LoggedGroup] = {}
-            for row in rows:
-                groups.setdefault(row.get("group", row["prompt_id"]), []).append(row)  # release 0.1 has no `group`
             yield from filter(selection.takes, groups.values())
-    if not steps or selection.step not in (None, *steps):
-        which = "held-out samples" if selection.held_out else "samples"
-        known = f" of step {selection.step}; it has some from step {steps[0]} to {steps[-1]}" if steps else ""
-        raise InputError(f"{folder.path} has no {which}{known}")
+    missing = f"{folder.path} has no {'held-out samples' if selection.held_out else 'samples'}"
+    if not steps:
+        raise InputError(missing)
+    if selection.step not in (None, *steps):
+        raise InputError(f"{missing} of step {selection.step}; it has some from step {steps[0]} to {steps[-1]}")
+    if selection.source not in (None, *sources):
+        names = ", ".join(sorted(filter(None, sources)))
+        known = f"its sources are {names}" if names else "its data is no mixture"
+        raise InputError(f"{missing} of the source {selection.source!r}; {known}")
 
 
 def prompt_of(group: LoggedGroup) -> str:

@@ -19,7 +19,7 @@ def best_metric(config: Config) -> str | None:
         return config.run.keep_best
     if not config.data.eval:
         return None
-    return "eval/reward" if any(reward.weight for reward in config.rewards) else "eval/loss"
+    return "eval/reward" if config.has_weighted_reward else "eval/loss"
 
 
 def is_lower_better(metric: str) -> bool:

@@ -253,9 +253,10 @@ def _show(plan: Plan, folder: RunFolder, terminal: Terminal) -> None:
         folder.require_unedited(config, plan.identity, "change run.early_stop")
     folder.require_idle()
     actors = {f"{role} actors": text for role, text in resources.items()}
-    terminal.facts(describe(plan, actors, resumed.step if resumed else None))
+    facts = describe(plan, actors, resumed.step if resumed else None)
     if config.run.mirror:
-        terminal.facts({"mirror": Mirror(config.run).check(folder)})
+        facts["mirror"] = Mirror(config.run).check(folder)
+    terminal.facts(facts)
 
 
 @contextmanager

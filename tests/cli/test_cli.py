@@ -37,6 +37,8 @@ def test_check_prints_the_plan_and_writes_nothing(job, capsys, tmp_path):
     without = capsys.readouterr().out
     assert "reference actors" in printed and "reference actors" not in without
     assert "does nothing while reference.beta is 0" in without and "warning" not in printed
+    main(["check", job, "rewards.0.weight=0"])
+    assert "every reward has a weight of 0" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("command", ["check", pytest.param("train", marks=pytest.mark.ray)])

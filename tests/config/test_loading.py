@@ -212,3 +212,8 @@ def test_any_text_is_a_config_or_an_input_error(tmp_path_factory, pieces):
 def test_an_amount_with_a_unit_is_refused_in_plain_words(configure):
     with pytest.raises(InputError, match=r"rollout\.cache_gb: Value '20GB' is not a plain number or auto$"):
         configure("rollout.cache_gb=20GB")
+
+
+def test_an_override_adds_to_a_mapping_and_an_empty_one_empties_it(configure):
+    assert configure("run.wandb={project: a}", "run.wandb={name: b}").run.wandb == {"project": "a", "name": "b"}
+    assert configure("run.wandb={project: a}", "run.wandb={}").run.wandb == {}

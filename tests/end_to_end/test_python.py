@@ -105,6 +105,8 @@ def test_a_mixture_resumes_exactly_stops_early_and_is_read_and_scored_again(sett
 
     wanted = [sample for sample in samples if sample["step"] == 2 and sample["source"] == "hard"]
     assert printed_json(capsys, "samples", plain.run_dir, "--step=2", "--source=hard") == wanted
+    assert main(["samples", str(plain.run_dir), "--source=Hard"]) == 2
+    assert "no samples of the source 'Hard'; its sources are easy, hard" in capsys.readouterr().err
     good = printed_json(capsys, "samples", plain.run_dir, "--no-tied", "--at-least=0.3", "--last=0")
     assert good and all(max(sample["reward"] for sample in good[at : at + 4]) >= 0.3 for at in range(0, len(good), 4))
     assert main(["samples", str(plain.run_dir), "--eval", "--source=easy", "--last=1"]) == 0
