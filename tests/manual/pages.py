@@ -35,6 +35,24 @@ def blocks(page, language=None):
     return [block for block in found if language in (None, block.language)]
 
 
+def examples(place, language):
+    """The blocks of a language under one heading, which is named as in a link: `runs.md#stopping-early`."""
+    page, _, anchor = place.partition("#")
+    found = []
+    heading = None
+    for match in re.finditer(rf"{_FENCE.pattern}|^#+ ([^\n]*)", (ROOT / "docs" / page).read_text(), _FENCE.flags):
+        if match[3]:
+            heading = anchor_of(match[3])
+        elif heading == anchor and match[1] == language:
+            found.append(Block(match[1], match[2]))
+    assert found, f"{place} has no {language} block"
+    return found
+
+
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 def pages_with(language):
     return [page for page in PAGES if blocks(page, language)]
 

@@ -14,7 +14,18 @@ from omegaconf import OmegaConf
 import rlsys
 from rlsys import cli
 from tests import tiny
-from tests.manual.pages import PAGES, README, ROOT, blocks, code_spans, page_name, pages_with, prose, write_files
+from tests.manual.pages import (
+    PAGES,
+    README,
+    ROOT,
+    anchor_of,
+    blocks,
+    code_spans,
+    page_name,
+    pages_with,
+    prose,
+    write_files,
+)
 from tests.released import surface
 
 TUTORIAL = ROOT / "docs/tutorial.md"  # which has a test of its own
@@ -140,7 +151,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], path
+            assert anchor in map(anchor_of, headings), path
 
 
 def test_the_readme_lists_every_page():

@@ -6,10 +6,8 @@ import socket
 import threading
 import time
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from openai.types.chat import ChatCompletion
 
 import rlsys
 from rlsys import InputError, RunError
@@ -18,37 +16,14 @@ from rlsys.rewards.trial import trial_inputs
 from rlsys.runs.identity import accepted_edits, differences
 from rlsys.training.plan import make_plan
 from rlsys.trajectory import Group
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        server = self.server
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        server.requests.append((time.monotonic(), self.path, self.headers["Authorization"], body))
-        status, headers = server.refusals.pop(0) if server.refusals else (200, {})
-        system, user = (message["content"] for message in body["messages"])
-        text = server.reply(re.search(r"VERDICT-\w+", system)[0], user)
-        choice = {"index": 0, "finish_reason": server.finish_reason, "message": {"role": "assistant", "content": text}}
-        answer = ChatCompletion(id="a", created=0, model=body["model"], object="chat.completion", choices=[choice])
-        self.send_response(status)
-        for header in headers.items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(answer.model_dump_json().encode())
-
-    def log_message(self, *_):
-        pass
+from tests.judges import judge_server
 
 
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr("rlsys.rewards.http.FIRST_PAUSE", 0.001)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as started:
-        started.requests, started.refusals, started.finish_reason = [], [], "stop"
-        started.reply = lambda mark, question: f"{mark}: 1"
-        threading.Thread(target=started.serve_forever, args=(0.01,), daemon=True).start()
+    with judge_server() as started:
         yield started
-        started.shutdown()
 
 
 @pytest.fixture
