@@ -79,11 +79,14 @@ def _render(file_name: str, **context: Any) -> str:
 def _section(run: Run, variant: int) -> dict[str, Any]:
     """Returns what the page shows of one run alone."""
     examples = groupby(run.folder.logs.read(EXAMPLES), itemgetter("step"))
+    warnings = warnings_of(
+        run.rows, preset=run.identity.get("algorithm.name"), advantage=run.identity.get("algorithm.advantage")
+    )
     return {
         "name": run.name,
         "variant": variant,
         "parent": Parent.of(run.identity),
-        "warnings": list(warnings_of(run.rows, distills=run.identity.get("algorithm.name") == "distill").values()),
+        "warnings": list(warnings.values()),
         "headroom": headroom(run.folder.evaluations(run.rows)),
         "eval_is_trained": eval_is_trained(run.identity, run.config.get("data", {})),
         "examples": [(step, list(groups)) for step, groups in examples],

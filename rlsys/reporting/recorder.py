@@ -36,7 +36,7 @@ class Recorder:
         self._trackers = trackers
         self._kind = config.kind
         self._is_supervised = config.algorithm.supervised
-        self._distills = config.algorithm.distills
+        self._algorithm = config.algorithm
         self._beta = config.algorithm.reference.beta
         self._recent = deque[Mapping[str, Any]](maxlen=WINDOW)
         self._warned: dict[str, int] = {}  # by metric, the step of its last warning
@@ -82,7 +82,8 @@ class Recorder:
             write_report([self._folder], self._folder.report)
 
     def _warn(self, step: int) -> None:
-        for key, warning in warnings_of(self._recent, distills=self._distills).items():
+        warnings = warnings_of(self._recent, preset=self._algorithm.name, advantage=self._algorithm.advantage)
+        for key, warning in warnings.items():
             if step >= self._warned.get(key, -_WARN_AGAIN) + _WARN_AGAIN:
                 self._warned[key] = step
                 self._terminal.say_of_step(step, f"warning: {warning}")

@@ -31,12 +31,13 @@ _RULES = {
 }
 
 
-def warnings_of(rows: Sequence[Mapping[str, Any]], *, distills: bool) -> dict[str, str]:
+def warnings_of(rows: Sequence[Mapping[str, Any]], *, preset: str | None, advantage: str | None) -> dict[str, str]:
     """Returns a warning by metric, where its mean in the last WINDOW training rows of metrics.jsonl is too high."""
+    learns_from_ties = preset == "distill" or advantage == "gae"  # a teacher or a critic needs no differences
     rows = [row for row in rows if "rollout/length" in row][-WINDOW:]
     warnings = {}
     for key, (limit, message) in _RULES.items():
-        if distills and key in ("reward/tied_groups", "rollout/collapsed_groups"):  # a teacher needs no differences
+        if learns_from_ties and key in ("reward/tied_groups", "rollout/collapsed_groups"):
             continue
         # The gap shows a disagreement only in steps where sampler and learner had the same weights.
         usable_rows = [row for row in rows if key != "policy/logprob_gap" or not row["policy/staleness"]]

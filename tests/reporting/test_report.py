@@ -154,6 +154,8 @@ def test_an_earlier_reward_does_not_pass_for_that_of_an_unscored_evaluation(tmp_
     assert "eval/reward \N{EN DASH} " in words and "eval/unscored 12 " in words
 
 
-def test_ties_are_no_fault_where_a_teacher_gives_the_signal():
+def test_ties_are_no_fault_where_a_teacher_or_a_critic_gives_the_signal():
     rows = [row(1, **{"reward/tied_groups": 1})]
-    assert warnings_of(rows, distills=False) and not warnings_of(rows, distills=True)
+    assert warnings_of(rows, preset="grpo", advantage="group_normalized")
+    assert not warnings_of(rows, preset="distill", advantage="group_normalized")
+    assert not warnings_of(rows, preset="ppo", advantage="gae")
