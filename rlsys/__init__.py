@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from rlsys.rewards.function import RewardFunction
     from rlsys.rollout.agents.environments import Environment, Reply
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BitLayers",
