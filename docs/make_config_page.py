@@ -27,7 +27,8 @@ A config is a YAML file, or the name of a shipped recipe. `key=value` arguments 
 rlsys train job.yaml run.seed=1 algorithm.name=rec rewards.0.weight=0.5 'rollout.stop=["</answer>"]'
 ```
 
-- Only `model.path`, `data.train` and `rewards` are required; supervised training and distillation need no rewards.
+- Only `model.path`, `data.train` and `rewards` are required. Supervised training, distillation, and jobs with
+  `env.agent` or `env.fn` need no rewards.
 - Paths in a file are relative to that file. `run.dir`, and paths on the command line, are relative to the current
   folder.
 - A key that takes text gets it as typed, such as `1.10` or `no`, and for a number `010` is ten. In free mappings such

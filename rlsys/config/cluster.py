@@ -80,7 +80,7 @@ class ClusterConfig:
     )
     resident: list[str] | Literal["auto"] = option(
         "auto",
-        "The colocated roles that stay on the GPUs while others work. `auto`: those that the plan has room for.",
+        "A list of the colocated roles that stay on the GPUs while others work. `auto`: those that have room.",
         may_change=True,
     )
     rollout: RoleConfig = field(default_factory=RoleConfig)

@@ -39,7 +39,9 @@ class DataConfig:
     train_split: str | None = option(None, "The split to train on; by default `train`.", may_change=True)
     eval_split: str | None = option(None, "The held-out split, where there are several.", may_change=True)
     prompt_column: str | None = option(
-        None, "The prompts' column; by default `prompt`, or else `input`.", may_change=True
+        None,
+        "The prompts' column; by default `prompt`, `instruction`, `input` or `messages`.",
+        may_change=True,
     )
     answer_column: str | None = option(None, "The answer for the rewards; a dot leads into an object.")
     image_column: str | None = option(None, "The images' column; by default `images` or `image`.", may_change=True)

@@ -91,7 +91,7 @@ class RewardConfig:
     """One entry of `rewards`."""
 
     fn: str = option(REQUIRED, "A built-in's name, `file.py:function`, `module:function` or a URL.")
-    weight: float = option(1.0, "Its share of the reward. 0 only logs it.")
+    weight: float = option(1.0, "Its factor in the sum of the rewards. 0 only logs it.")
     name: str | None = option(None, "Its name in the metrics; by default the function's.")
     args: dict[str, Any] = option(dict, "Further keyword arguments for the function.")
     timeout: float = option(300.0, "Seconds that it may take for each group.", above=0, may_change=True)
