@@ -89,7 +89,7 @@ def test_a_judge_scores_and_the_trackers_follow(write_job, tmp_path, monkeypatch
     run_dir = Path("runs/demo")
     assert [row["reward/judge"] for row in read_log(run_dir)] == pytest.approx([0.7, 0.7])
     assert {key for _, _, key, _ in server.requests} == {"Bearer key-of-the-judge"}
-    assert "tracker" not in [event["kind"] for event in read_log(run_dir, "events")]
+    assert "tracker" not in [event["event"] for event in read_log(run_dir, "events")]
     assert Path("mlflow.db").exists() and (run_dir / "tensorboard").exists() and (run_dir / "wandb").exists()
 
 
