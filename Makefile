@@ -26,14 +26,17 @@ agent: .venv
 	$(BIN)/rlsys train agent
 	$(BIN)/rlsys eval runs/agent/config.yaml env.args.withhold=true
 
-HALVED := runs/halved
+TEACHER := runs/quickstart/model
 
-distill: | $(HALVED)
-	$(BIN)/rlsys train distill-sft model.path=$(HALVED)/student data.train=$(HALVED)/train.jsonl
-	$(BIN)/rlsys train distill model.path=runs/distill-sft/model data.train=$(HALVED)/train.jsonl data.eval=$(HALVED)/eval.jsonl
+distill: | runs/halved
+	$(BIN)/rlsys train distill model.path=runs/halved algorithm.reference.model=$(TEACHER) \
+		data.train=rlsys/examples/quickstart/train.jsonl data.eval=rlsys/examples/quickstart/eval.jsonl
 
-$(HALVED): | .venv
-	$(BIN)/python -m rlsys.examples.halving $@
+runs/halved: | $(TEACHER)
+	$(BIN)/python -m rlsys.examples.halving $(TEACHER) $@
+
+$(TEACHER): | .venv
+	$(BIN)/rlsys train quickstart
 
 START := runs/world-start
 EPISODES := data.train=$(START)/episodes data.eval=$(START)/episodes

@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import rlsys
 from rlsys.cluster.placement import Node, check_store, place
@@ -12,6 +13,7 @@ from rlsys.cluster.schedule import store_bytes
 from rlsys.config.cluster import ROLES
 from rlsys.examples import gsm8k
 from rlsys.examples.agent import make_data as agent_data
+from rlsys.examples.halving import KEPT_LAYERS, write_half
 from rlsys.examples.quickstart import make_data
 from rlsys.examples.quickstart.rewards import answer_share
 from rlsys.training.plan import make_plan
@@ -54,6 +56,17 @@ def test_the_shipped_agent_searches_and_answers(chat_model, monkeypatch, withhol
     played = chats.Played(config, monkeypatch, *scripts)
     found = played.group.trajectories[0].turns[1]["content"]
     assert played.rewards() == [1, 0] and (found == "None." if withhold else row["answer"] in found)
+
+
+def test_the_student_is_half_of_its_teacher_and_is_asked_as_that_was(model, tmp_path):
+    teacher = model(num_hidden_layers=30)
+    write_half(teacher, tmp_path / "half")
+    whole, half = (load_file(folder / "model.safetensors") for folder in (teacher, tmp_path / "half"))
+    name = "model.layers.{}.mlp.up_proj.weight".format
+    assert len(KEPT_LAYERS) == 15 and name(15) not in half
+    assert all(half[name(new)].equal(whole[name(old)]) for new, old in enumerate(KEPT_LAYERS))
+    given = [f"model.path={tmp_path / 'half'}", f"algorithm.reference.model={teacher}", "data.train=unused"]
+    assert rlsys.load_config("distill", given).data.system_prompt == rlsys.load_config("quickstart").data.system_prompt
 
 
 def test_the_quickstarts_partial_credit():
