@@ -15,7 +15,7 @@ import rlsys
 from rlsys.cli.kinds import add_commands, keep_deepspeed_quiet
 from rlsys.cli.samples import add_sample_commands
 from rlsys.errors import InputError, RunError
-from rlsys.examples import copy_recipe, listing
+from rlsys.examples import copy_recipe, listing, open_keys
 from rlsys.utils.signals import Stopped
 from rlsys.utils.text import printable
 
@@ -172,7 +172,10 @@ def _recipes(arguments: argparse.Namespace) -> None:
         return
     folder = Path(arguments.folder or arguments.name)
     copy_recipe(arguments.name, folder)
-    print(printable(f"Copied. Train it with: rlsys train {shlex.quote(str(folder / 'recipe.yaml'))}"))
+    print("Copied.")
+    if keys := open_keys(arguments.name):
+        print(f"In place of each ???, set {', '.join(keys)}.")
+    print(printable(f"Train it with: rlsys train {shlex.quote(str(folder / 'recipe.yaml'))}"))
 
 
 def _seconds(text: str) -> float:

@@ -132,7 +132,8 @@ class Launcher:
             return await worker.call(worker.role.start(replace(context, config=config)))
 
         late = RunError(f"cluster.start_timeout: {worker.name} did not load its model within {self.timeout:g} s")
-        with self.monitor.progress.waiting_for(f"{worker.name} to load"):
+        may_compile = context.config.model.compile and worker.role.runs_a_model(context.config)
+        with self.monitor.progress.waiting_for(f"{worker.name} to load" + " or compile" * may_compile):
             started = await within(self.timeout, load(), late)
         if started.precision:
             self.precisions.record(worker.role.name, started.precision)

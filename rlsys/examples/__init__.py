@@ -18,6 +18,13 @@ def listing() -> str:
     return "\n".join(f"{name:<17}{text.lstrip('# ').partition('. ')[0].rstrip('.')}." for name, text in about.items())
 
 
+def open_keys(name: str) -> list[str]:
+    """Returns the keys that a recipe leaves to its user, for which it has `???`."""
+    from omegaconf import OmegaConf  # which `rlsys --help` should not wait for
+
+    return sorted(OmegaConf.missing_keys(OmegaConf.load(recipes()[name])))
+
+
 def copy_recipe(name: str, destination: Path) -> None:
     """Copies a recipe's files into a new folder. Raises InputError for an unknown name, or if the folder exists."""
     if name not in recipes():

@@ -83,7 +83,9 @@ def why_no_cpu_compiler() -> str | None:
         _build(_TRIAL_SOURCE, ["long"])
     except InvalidCxxCompiler:
         named = os.environ.get("CXX")
-        return f"CXX is {named}, which does not run" if named else "there is no C++ compiler; install g++, or set CXX"
+        if named:
+            return f"CXX is {named}, which does not run; correct it, or unset it"
+        return "there is no C++ compiler; install g++, or set CXX"
     except CppCompileError as error:
         cause = next((line.strip() for line in error.output.splitlines() if "error" in line), "it gave no reason")
         return f"the C++ compiler does not build an extension of Python ({cause})"

@@ -114,3 +114,10 @@ def test_help_loads_no_heavy_library():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "rlsys.cli" in loaded
     assert not loaded & {"torch", "ray", "transformers", "deepspeed", "numpy"}
+
+
+def test_a_copied_recipe_says_which_values_it_lacks(tmp_path, capsys):
+    assert main(["recipes", "distill", str(tmp_path / "open")]) == 0
+    assert "set algorithm.reference.model, data.train, model.path." in capsys.readouterr().out
+    assert main(["recipes", "quickstart", str(tmp_path / "whole")]) == 0
+    assert "???" not in capsys.readouterr().out

@@ -4,6 +4,7 @@ model: {path: "???"}
 data:
   train: "???"
   prompts_per_step: 12
+  # The quickstart's, with which the teacher was trained. Remove it for other data.
   system_prompt: |-
     user
     Zoe is 12. How old is the person? Answer in one word.
