@@ -151,6 +151,11 @@ class AlgorithmConfig:
         return self.advantage == "supervised"
 
     @property
+    def has_own_advantage(self) -> bool:
+        """Whether the advantage is a function of the user's."""
+        return ":" in self.advantage
+
+    @property
     def distills(self) -> bool:
         """Whether the reference is a teacher, so that the job needs no reward."""
         return self.name == "distill"

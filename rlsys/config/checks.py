@@ -122,7 +122,7 @@ def _check_batches(config: Config) -> None:
         )
     if "" in rollout.stop:
         raise InputError("rollout.stop: an empty string would end every completion at once")
-    compares = algorithm.advantage not in ("gae", "supervised") and ":" not in algorithm.advantage
+    compares = algorithm.advantage not in ("gae", "supervised") and not algorithm.has_own_advantage
     if rollout.group_size < 2 and compares and config.has_weighted_reward:
         raise InputError(f"rollout.group_size: the advantage {algorithm.advantage} needs groups of 2 or more")
     if rollout.group_size < 2 and rollout.tie_retries:

@@ -35,9 +35,7 @@ class Recorder:
         self._terminal = terminal
         self._trackers = trackers
         self._kind = config.kind
-        self._is_supervised = config.algorithm.supervised
         self._algorithm = config.algorithm
-        self._beta = config.algorithm.reference.beta
         self._recent = deque[Mapping[str, Any]](maxlen=WINDOW)
         self._warned: dict[str, int] = {}  # by metric, the step of its last warning
         self._next_report = 0.0
@@ -49,7 +47,9 @@ class Recorder:
         self._log(logs.SEARCHES, search_rows(batch, step))
         if self._run.shows_examples(step):
             examples = (
-                example_row(self._kind, step, group) for group in batch.groups[:EXAMPLES] if not self._is_supervised
+                example_row(self._kind, step, group)
+                for group in batch.groups[:EXAMPLES]
+                if not self._algorithm.supervised
             )
             self._log(logs.EXAMPLES, examples)
 
@@ -62,7 +62,7 @@ class Recorder:
         """Writes a row of metrics to its log, the terminal and the trackers."""
         step = row["step"]
         self._folder.logs.append(logs.METRICS, [row])
-        row = measured(row, self._beta)
+        row = measured(row, self._algorithm.reference.beta)
         self._terminal.step(row, seconds_left, brief=not self._run.due(step, self._run.print_every))
         for track in self._trackers:
             track(row)

@@ -102,7 +102,7 @@ def _warning(config: Config) -> dict[str, str]:
     """Returns a warning of the settings that are valid, but do nothing without another."""
     algorithm = config.algorithm
     rollout = config.rollout
-    needs_reward = not (algorithm.supervised or algorithm.distills or ":" in algorithm.advantage)
+    needs_reward = not (algorithm.supervised or algorithm.distills or algorithm.has_own_advantage)
     idle = {
         "every reward has a weight of 0, so none is learned": needs_reward and not config.has_weighted_reward,
         "sync.streaming overlaps nothing while sync.offset is 0": config.sync.streaming and not config.sync.offset,
