@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlsys.model.onednn import linear
+from rlsys.model.onednn import add_product, linear
 
 # Logits in one chunk: enough rows for an efficient matrix product.
 CHUNK_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 26}
@@ -66,13 +66,6 @@ class Head:
         return replace(self, weight=self.weight.to(device), bias=None if self.bias is None else self.bias.to(device))
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Adds `left @ right` to `total` a slab at a time, so that no second tensor as large as the head is made."""
-    size = max(1, CHUNK_ELEMENTS[total.device.type] // 4 // total.shape[1])
-    for slab, part in zip(total.split(size), left.split(size), strict=True):
-        slab += linear(part, right.T)
-
-
 class _ChunkedLoss(torch.autograd.Function):
     """Takes each chunk's gradient while its logits exist, so they are neither kept nor computed twice."""
 
@@ -93,7 +86,7 @@ class _ChunkedLoss(torch.autograd.Function):
             total += loss
             hidden_grad[rows] = linear(grad, weight.T)
             if weight_grad is not None:
-                _add_product(weight_grad, grad.T, hidden[rows])
+                add_product(weight_grad, grad.T, hidden[rows])
             if bias_grad is not None:
                 bias_grad += grad.sum(0, dtype=wide)
         ctx.grads = (hidden_grad, weight_grad, bias_grad)

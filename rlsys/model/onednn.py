@@ -1,4 +1,4 @@
-"""Matrix products on a CPU through oneDNN. In float32 torch calls MKL, which on some CPUs is half as fast."""
+"""A model's matrix products, by the fastest way on a CPU. In float32 torch calls MKL, which may be half as fast."""
 
 import math
 from types import MethodType
@@ -10,11 +10,14 @@ from torch import Tensor, nn
 _TYPICAL_ROWS = 32
 _IS_BUILT = torch.backends.mkldnn.is_available()
 _CPU = torch.cpu.get_capabilities()
+# MKL leaves AVX-512 unused on AMD's CPUs. On all others oneDNN gains only once the weights are packed.
+_MKL_IS_SLOW = "AMD" in str(_CPU.get("cpu_name")) and _CPU.get("avx512_f")
 # With fewer multiplications, oneDNN's cost for each call and each new shape outweighs its gain.
-# On Intel's CPUs there is none unless the weights are packed: MKL trains about a quarter faster.
-MIN_MULTIPLICATIONS = 1 << 25 if "AMD" in str(_CPU.get("cpu_name")) else math.inf
-# On AMD's, MKL leaves AVX-512 unused. Without that, it is slower only for as many outputs as a vocabulary has.
-MIN_OUTPUTS = 1 if _CPU.get("avx512_f") else 16_384
+MIN_MULTIPLICATIONS = 1 << 25 if _MKL_IS_SLOW else math.inf
+# MKL passes over its result several times. One as wide as a vocabulary is made in slabs, which stay in the cache.
+WIDE_OUTPUTS = 16_384
+SLAB_OUTPUTS = 2048
+_SLAB_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 24}  # of a product that is made only to be added to a total
 
 
 def route_linears(module: nn.Module) -> None:
@@ -30,11 +33,31 @@ def pack(weight: Tensor) -> Tensor:
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Returns what torch's `linear` does, on any device and in any type, through oneDNN where that is faster."""
+    """Returns what torch's `linear` does, on any device and in any type, by the fastest way."""
     # A compiled graph serves every number of rows.
     if _gains(weight) and (torch.compiler.is_compiling() or rows.numel() * len(weight) >= MIN_MULTIPLICATIONS):
         return _Linear.apply(rows, weight, bias)
+    if weight.is_cpu and weight.dtype == torch.float32 and len(weight) >= WIDE_OUTPUTS:
+        return _linear_in_slabs(rows, weight, bias)
     return nn.functional.linear(rows, weight, bias)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds `left @ right` to `total`, whose type may be wider, and makes no second tensor of its size."""
+    if total.dtype == left.dtype and not _gains(right):
+        total.addmm_(left, right)
+        return
+    size = max(1, _SLAB_ELEMENTS[total.device.type] // total.shape[1])
+    for slab, part in zip(total.split(size), left.split(size), strict=True):
+        slab += linear(part, right.T)
+
+
+def _linear_in_slabs(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result = empty_product(rows, weight)
+    for start in range(0, len(weight), SLAB_OUTPUTS):
+        slab = slice(start, start + SLAB_OUTPUTS)
+        result[..., slab] = nn.functional.linear(rows, weight[slab], None if bias is None else bias[slab])
+    return result
 
 
 class _Linear(torch.autograd.Function):
@@ -56,8 +79,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _gains(weight: Tensor) -> bool:
-    can_gain = math.isfinite(MIN_MULTIPLICATIONS) and len(weight) >= MIN_OUTPUTS
-    return can_gain and weight.dtype == torch.float32 and supports(weight)
+    return math.isfinite(MIN_MULTIPLICATIONS) and weight.dtype == torch.float32 and supports(weight)
 
 
 def supports(weight: Tensor) -> bool:
@@ -77,7 +99,7 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def empty_product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Returns a tensor of the shape of a linear layer's result, for the compiler to trace with."""
+    """Returns an empty tensor of the shape of a linear layer's result."""
     return rows.new_empty(*rows.shape[:-1], len(weight))
 
 

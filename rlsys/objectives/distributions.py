@@ -81,11 +81,10 @@ class _Scores(torch.autograd.Function):
         ctx: Any, logits: Tensor, choices: Tensor, reference: Tensor | None, kind: str, with_entropy: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         log_p = logits.log_softmax(-1).clamp_(min=_LOG_FLOOR)
-        p = log_p.exp()
+        p = logits.softmax(-1)  # compiled, the two share their exponentials
         divergence = entropy = divergence_pull = entropy_pull = None
         if reference is not None:
-            log_q = reference.log_softmax(-1).clamp_(min=_LOG_FLOOR)
-            divergence, divergence_pull = _divergence(kind, p, log_p, log_q)
+            divergence, divergence_pull = _divergence(kind, p, log_p, reference)
         if with_entropy:
             entropy_pull = (p * log_p).neg_()
             entropy = entropy_pull.sum(-1)
@@ -104,18 +103,21 @@ class _Scores(torch.autograd.Function):
         return total.addcmul_(p, total.sum(-1, keepdim=True), value=-1), None, None, None, None
 
 
-def _divergence(kind: str, p: Tensor, log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the divergence and its pull, both exactly 0 where the distributions are equal. Overwrites `log_q`."""
+def _divergence(kind: str, p: Tensor, log_p: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the divergence from the `reference` logits and its pull, both exactly 0 for equal distributions."""
     if kind == "reverse_kl":
+        log_q = reference.log_softmax(-1).clamp_(min=_LOG_FLOOR)
         pull = log_q.neg_().add_(log_p).mul_(p)
         value = pull.sum(-1)
     elif kind == "forward_kl":
-        q = log_q.exp()
+        log_q = reference.log_softmax(-1).clamp_(min=_LOG_FLOOR)
+        q = reference.softmax(-1)
         value = log_q.sub_(log_p).mul_(q).sum(-1)
         pull = q.neg_().add_(p)
     else:
         assert kind == "jsd"
-        p, q = p.clamp(min=_FLOOR), log_q.exp_().clamp_(min=_FLOOR)
+        p = p.clamp(min=_FLOOR)
+        q = reference.softmax(-1).clamp_(min=_FLOOR)
         mean = torch.lerp(p, q, 0.5)
         pull = (p / mean).log_().mul_(p).mul_(0.5)
         value = pull.sum(-1) + torch.div(q, mean, out=mean).log_().mul_(q).sum(-1) / 2

@@ -28,7 +28,6 @@ def small_pieces(monkeypatch):
     monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 5 * len(tiny.TOKENS))
     monkeypatch.setattr(weights, "BUCKET_BYTES", 20_000)
     monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 20_000)  # some of a tiny model's products then go each way
-    monkeypatch.setattr(onednn, "MIN_OUTPUTS", 1)
 
 
 @STAGES

@@ -22,7 +22,6 @@ ROWS = {
 @pytest.mark.parametrize("wanted", [flags for flags in product([True, False], repeat=3) if any(flags)], ids=str)
 def test_values_and_gradients_in_any_layout(monkeypatch, layout, wanted):
     monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(onednn, "MIN_OUTPUTS", 1)
     torch.manual_seed(0)
     inputs = ROWS[layout](), torch.randn(11, 12)[:9], torch.randn(9)
     ours = [x.requires_grad_(flag) for x, flag in zip(inputs, wanted, strict=True)]
@@ -38,7 +37,6 @@ def test_values_and_gradients_in_any_layout(monkeypatch, layout, wanted):
 
 def test_values_and_gradients_through_inductor(monkeypatch):
     monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(onednn, "MIN_OUTPUTS", 1)
     torch.manual_seed(0)
     for count in (7, 1):
         rows, weight = (torch.randn(shape, requires_grad=True) for shape in ((1, count, 12), (9, 12)))
