@@ -47,7 +47,8 @@ def compiled(function: Callable[..., Any], *, all_sizes_vary: bool = False) -> C
 
 def vary(tensor: Tensor, axis: int) -> Tensor:
     """Marks the axis of `tensor` whose size changes from call to call, and returns it. All such axes have one size."""
-    torch._dynamo.decorators.mark_unbacked(tensor, axis, hint_override=_TYPICAL_SIZE, shape_id="rows")
+    if axis not in getattr(tensor, "_dynamo_unbacked_indices", ()):  # all layers get the same positions
+        torch._dynamo.decorators.mark_unbacked(tensor, axis, hint_override=_TYPICAL_SIZE, shape_id="rows")
     return tensor
 
 
@@ -60,13 +61,13 @@ def compiled_score_logits(
 
 
 @cache
-def cpu_kernel(file: str, argument_types: Sequence[str], **constants: int) -> Callable[..., None]:
-    """Returns the function `kernel` of a C++ file in `kernels/`, built with these `constants`.
+def cpu_kernel(names: tuple[str, ...], argument_types: Sequence[str], **constants: int) -> Callable[..., None]:
+    """Returns the function `kernel` of some C++ files in `kernels/`, which are joined and built with these `constants`.
 
     It takes a tensor for each pointer, and checks neither its type nor its layout.
     """
     source = "".join(f"constexpr long {name} = {value};\n" for name, value in constants.items())
-    source += files(__package__).joinpath("kernels", file).read_text()
+    source += "".join(files(__package__).joinpath("kernels", name).read_text() for name in names)
     return _build(source, argument_types)
 
 

@@ -20,6 +20,7 @@ from rlsys.model.lora import Adapters
 from rlsys.model.tokenizer import Tokenizer
 from rlsys.model.tree.attention import CAUSAL, Attention, Pattern
 from rlsys.model.tree.blockwise_attention import TreeAttention
+from rlsys.model.tree.cpu_attention import CpuTreeAttention
 from rlsys.model.tree.fused_attention import FusedTreeAttention
 from rlsys.model.tree.kept_prefix import Link, LinkMemory
 from rlsys.model.tree.packing import PackedBatch
@@ -164,8 +165,12 @@ class Policy(nn.Module):
 
     def tree_attention(self, tree: PrefixTree, nodes: np.ndarray | None = None) -> Attention:
         """Returns attention over the whole tree's keys. With `nodes` (rising), only those have queries."""
-        attention = FusedTreeAttention if self.uses_flex_attention else TreeAttention
-        return attention(tree, self.device, nodes, self.two_way_images)
+        arguments = (tree, self.device, nodes, self.two_way_images)
+        if self.uses_flex_attention:
+            return FusedTreeAttention(*arguments)
+        if self.compiles and self.device.type == "cpu":
+            return CpuTreeAttention(*arguments)
+        return TreeAttention(*arguments)
 
     def _shared_pass(self, tree: PrefixTree, link: Link) -> Tensor:
         nodes = np.arange(link.start, len(tree))

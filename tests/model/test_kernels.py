@@ -68,7 +68,7 @@ def test_attention_to_slots_is_plain_attention(threads, window, key_heads, heads
     for pool in pools:
         pool[np.concatenate(seen)] = torch.randn(pool.shape)[np.concatenate(seen)]
     query, rule = 30 * torch.randn(key_heads * heads_each, len(lengths), size), LayerRule(0.3, window, None)
-    assert SlotAttention.serves(query, pools[1], rule)
+    assert rule.fits_our_kernels(query, pools[1])
     ours = SlotAttention(slots, lengths).attend(query, pools, rule)
     for row, row_slots in enumerate(seen):
         key, value = (pool[row_slots].transpose(0, 1).double() for pool in pools)

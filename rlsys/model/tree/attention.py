@@ -17,6 +17,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 IMPLEMENTATION = "rlsys"
 
+_WIDEST_VECTOR = 16  # floats
+_KERNEL_TYPES = (torch.float32, torch.bfloat16)
 # SDPA's own kernel for the CPU. Called directly, it also gives the logarithm of the softmax's denominator.
 _FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
@@ -71,6 +73,12 @@ class LayerRule:
     def has_cpu_kernel(self, query: Tensor, value: Tensor) -> bool:
         """Returns whether `attend` takes the CPU's fused kernel, whose second result has no gradient."""
         return self.is_plain(query, value) and query.is_cpu and query.stride(-1) == 1
+
+    def fits_our_kernels(self, query: Tensor, value: Tensor) -> bool:
+        """Returns whether the C++ kernels in `model/kernels` can attend for this layer, in float32."""
+        is_whole_vectors = query.shape[-1] % _WIDEST_VECTOR == 0
+        is_narrow_type = query.dtype in _KERNEL_TYPES and value.dtype in _KERNEL_TYPES
+        return self.is_plain(query, value) and query.is_cpu and is_whole_vectors and is_narrow_type
 
     def is_plain(self, query: Tensor, value: Tensor) -> bool:
         """Returns whether the layer has no cap, no sinks, and keys and values of one size."""

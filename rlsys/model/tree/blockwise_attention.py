@@ -1,9 +1,10 @@
 """Attention on a prefix tree, at a cost of nodes x depth instead of nodes squared.
 
-In depth-first order, a block of queries sees only itself and the ancestors of its first node. Every model needs this
-path on a CPU, where FlexAttention has no backward pass.
+In depth-first order, a block of queries sees only itself and the ancestors of its first node. This path needs no
+compiler, and serves every model on every device.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,11 +60,15 @@ class TreeAttention:
             size = _BLOCK[self._device.type]
             if self._tree.positions[self._nodes].mean() > _DEEP_TREE_BLOCKS * size:
                 size *= _DEEP_TREE_GROWTH
-            last_seen = self._tree.last_seen(two_way=self._images.at(window))
-            count = len(self._nodes)
-            spans = (slice(start, min(start + size, count)) for start in range(0, count, size))
-            self._blocks[window] = [self._block(span, window, last_seen) for span in spans]
+            self._blocks[window] = list(self.cut_into_blocks(window, size))
         return self._blocks[window]
+
+    def cut_into_blocks(self, window: int | None, size: int) -> Iterator[Block]:
+        """Yields new blocks of `size` queries that cover all. The last may have fewer."""
+        last_seen = self._tree.last_seen(two_way=self._images.at(window))
+        count = len(self._nodes)
+        for start in range(0, count, size):
+            yield self._block(slice(start, min(start + size, count)), window, last_seen)
 
     def _block(self, span: slice, window: int | None, last_seen: np.ndarray) -> Block:
         ends = self._tree.ends

@@ -133,7 +133,7 @@ class CachedDecoder:
         """Stores a layer's new keys and values, and returns the attention of each row to its slots."""
         pools = self.cache.write(layer, self._written, to_attention_dtype(key), to_attention_dtype(value))
         query = to_attention_dtype(query)
-        if self._compiled_attention and SlotAttention.serves(query, pools[1], rule):
+        if self._compiled_attention and rule.fits_our_kernels(query, pools[1]):
             return self._compiled_attention.attend(query, pools, rule)
         return self._attention.attend(layer, query, pools, rule)
 

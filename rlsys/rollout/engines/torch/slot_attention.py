@@ -10,7 +10,6 @@ from torch import Tensor
 from rlsys.model.compiling import cpu_kernel
 from rlsys.model.tree.attention import LayerRule
 
-_WIDEST_VECTOR = 16  # floats
 _KERNEL_ARGUMENTS = (
     *["const float*"] * 3,
     "const int32_t*",
@@ -29,21 +28,17 @@ class SlotAttention:
         self._slots = torch.from_numpy(np.ascontiguousarray(slots, np.int32))
         self._lengths = torch.from_numpy(np.ascontiguousarray(lengths, np.int64))
 
-    @staticmethod
-    def serves(query: Tensor, value: Tensor, rule: LayerRule) -> bool:
-        """Returns whether the kernel can compute a layer with this `rule`, and with heads of these sizes."""
-        is_whole_vectors = query.shape[-1] % _WIDEST_VECTOR == 0
-        is_float32 = query.dtype == value.dtype == torch.float32
-        return rule.is_plain(query, value) and query.is_cpu and is_float32 and is_whole_vectors
-
     def attend(self, query: Tensor, pools: list[Tensor], rule: LayerRule) -> Tensor:
-        """Returns [rows, heads, size] for `query` [heads, rows, size], from a layer's `pools` of keys and values."""
+        """Returns [rows, heads, size] for `query` [heads, rows, size], from a layer's `pools` of keys and values.
+
+        All are in float32, and the layer must be one that `fits_our_kernels`.
+        """
         heads, rows, size = query.shape
         key_heads = pools[0].shape[1]
         capacity = self._slots.shape[1]
         query = query.transpose(0, 1).contiguous()
         result = torch.empty_like(query)
         sizes = (rows, key_heads, heads // key_heads, capacity, rule.window or capacity)
-        kernel = cpu_kernel("slot_attention.cpp", _KERNEL_ARGUMENTS, SIZE=size)
+        kernel = cpu_kernel(("slot_attention.cpp",), _KERNEL_ARGUMENTS, SIZE=size)
         kernel(query, *pools, self._slots, self._lengths, result, *sizes, float(rule.scale), torch.get_num_threads())
         return result
