@@ -20,7 +20,9 @@ ENVIRONMENT = {
     "RAY_enable_worker_prestart": "0",  # our actors have an environment of their own, so these would go unused
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_maximum_startup_concurrency": "64",  # by default, only as many as there are cores start at once
-    "METRICS_RECORD_INTERVAL_S": "60",  # the dashboard measures its own memory, which stalls a worker's threads
+    # A CPU worker's threads wait for each other, so all of them stand still while Ray has a core.
+    "METRICS_RECORD_INTERVAL_S": "60",  # the dashboard measures its own memory
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # it then looks for new log files twice a second, and not ten times
 }
 # In bytes. A socket's path may have 103 on macOS and 107 on Linux, of which Ray needs up to 72 within the folder.
 _LONGEST_FOLDER = 31

@@ -32,7 +32,7 @@ class _SeenKeys(NamedTuple):
 
 
 class CpuTreeAttention:
-    """The `Attention` of a prefix tree on a CPU, in compiled kernels. With `nodes` (rising), only those have queries."""
+    """The `Attention` of a prefix tree in compiled CPU kernels. With `nodes` (rising), only those have queries."""
 
     def __init__(
         self, tree: PrefixTree, device: torch.device, nodes: np.ndarray | None = None, images: TwoWayImages = CAUSAL
