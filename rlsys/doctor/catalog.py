@@ -34,7 +34,7 @@ REMEDIES = {
     "nccl all-reduce": _NETWORK.format("NCCL") + " If NCCL_IB_DISABLE=1 or NCCL_P2P_DISABLE=1 helps, the fault is in "
     "InfiniBand or in the links between the GPUs.",
     **dict.fromkeys(("tree attention", "chunked head", "decoders"), _KERNEL),
-    **dict.fromkeys(("compiled FlexAttention", "compiled head"), _COMPILED),
+    **dict.fromkeys(("C++ kernels", "compiled FlexAttention", "compiled head"), _COMPILED),
     "torch job": f"Fix the failures above first. If it ran out of time on a busy cluster, raise --timeout. {_REPORT}",
     "vllm job": f"Install a vLLM built for this torch and CUDA, or train with rollout.engine=torch. {_REPORT}",
 }
@@ -61,11 +61,13 @@ def kernel_checks(gpus: int, *, runs_workers: bool) -> list[Check]:
     """Returns the checks of the kernels on a node with this many `gpus`."""
     idle = "" if runs_workers else "this node runs no workers"
     not_compiled = idle or ("" if gpus else "it is checked only on a GPU")
+    not_on_cpu = idle or ("they are checked only on a node without a GPU" if gpus else "")
     function = "kernels:check_on_tiny_model"
     return [
         make_check("tree attention", function, idle, kernel="attention", compiled=False, gpus=gpus),
         make_check("chunked head", function, idle, kernel="head", compiled=False, gpus=gpus),
         make_check("decoders", function, idle, kernel="decoders", compiled=False, gpus=gpus),
+        make_check("C++ kernels", "kernels:check_cpu_kernels", not_on_cpu),
         make_check("compiled FlexAttention", function, not_compiled, kernel="attention", compiled=True, gpus=gpus),
         make_check("compiled head", function, not_compiled, kernel="head", compiled=True, gpus=gpus),
     ]

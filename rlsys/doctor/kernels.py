@@ -15,9 +15,10 @@ from torch import Tensor
 from rlsys.config.schema import Config, ModelConfig
 from rlsys.doctor.checks import Failure, Skipped
 from rlsys.doctor.job import TOLERANCE, compare, plain_logprobs, plain_model, write_model
-from rlsys.model.compiling import compiled_score_logits
+from rlsys.model.compiling import compiled_score_logits, why_no_cpu_compiler
 from rlsys.model.head import CHUNK_ELEMENTS, Head
 from rlsys.model.loading import load_policy
+from rlsys.model.packed_linears import pack_linears
 from rlsys.model.policy import Policy
 from rlsys.model.precision import TYPES, has_native_bf16
 from rlsys.model.tree.prefix_tree import PrefixTree
@@ -51,10 +52,21 @@ def check_on_tiny_model(kernel: str, compiled: bool, gpus: int = 0) -> str:
         return f"on {local_device().type}, " + ", ".join(f"{precision} {check(precision)}" for precision in precisions)
 
 
+def check_cpu_kernels() -> str:
+    """Checks the C++ kernels of attention and of decoding, which compute in float32 in every job."""
+    if local_device().type != "cpu":
+        raise Skipped("this process has a GPU")
+    if reason := why_no_cpu_compiler():
+        raise Skipped(reason)
+    with tempfile.TemporaryDirectory(prefix="rlsys-") as name:
+        folder = write_model(Path(name))
+        attention = check_tree_attention(folder, compiled=True)
+        return f"attention {attention}, decoding {check_decoders(folder, compiled=True)}"
+
+
 def check_tree_attention(folder: Path, precision: str = "fp32", *, compiled: bool = False) -> str:
-    """Checks the log-probabilities and all gradients of the text model in `folder`; if `compiled`, on FlexAttention."""
-    policy = _load(folder, precision)
-    policy.uses_flex_attention = compiled
+    """Checks the log-probabilities and all gradients of the text model in `folder`, maybe on `compiled` kernels."""
+    policy = _load(folder, precision, compiled)
     plain = plain_model(folder)
     rng = np.random.default_rng(0)
     classes = plain.config.vocab_size
@@ -106,9 +118,10 @@ def check_head(precision: str = "fp32", *, compiled: bool = False) -> str:
 
 
 @torch.inference_mode()
-def check_decoders(folder: Path, precision: str = "fp32") -> str:
+def check_decoders(folder: Path, precision: str = "fp32", *, compiled: bool = False) -> str:
     """Checks the log-probabilities of rows that leave and of beams that fork, on the text model in `folder`."""
-    policy = _load(folder, precision)
+    policy = _load(folder, precision, compiled)
+    pack_linears(policy, compiles=compiled)
     plain = plain_model(folder)
     rng = np.random.default_rng(0)
     classes = plain.config.vocab_size
@@ -132,10 +145,13 @@ def check_decoders(folder: Path, precision: str = "fp32") -> str:
     return compare(pairs, TOLERANCE[precision])
 
 
-def _load(folder: Path, precision: Any) -> Policy:
+def _load(folder: Path, precision: Any, compiled: bool) -> Policy:
     policy = load_policy(Config(model=ModelConfig(str(folder), "text", precision, compile=False)))
     if policy.separate_because:
         raise Failure(f"the model does not run on tree attention: {policy.separate_because}")
+    if compiled:  # here, as a job would compile nothing for so narrow a model
+        policy.uncompiled_because = None
+        policy.uses_flex_attention = policy.device.type == "cuda"
     return policy
 
 

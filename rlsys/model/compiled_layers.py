@@ -117,7 +117,8 @@ def _before_attention(layer: nn.Module, arguments: tuple[Any, ...], options: dic
         return value.new_zeros(query.shape[1], len(query), value.shape[2])
 
     type(layer).forward(layer, *arguments, **options, pattern=_StandIn(attend))
-    return calls[0]
+    (call,) = calls  # a layer that attends twice has no such two graphs, and so stays uncompiled
+    return call
 
 
 def _after_attention(layer: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], attended: Tensor) -> Any:

@@ -18,10 +18,12 @@ from rlsys.cluster import connection, inspection
 from rlsys.doctor import job, kernels, machine
 from rlsys.doctor.checks import Check, CheckProcess, Result, attempt
 from rlsys.doctor.examination import Examination
-from rlsys.model import head
+from rlsys.model import head, packed_linears
 from rlsys.model.tree import attention
 from rlsys.model.tree import blockwise_attention as tree_attention
+from rlsys.model.tree.cpu_attention import CpuTreeAttention
 from rlsys.rollout.engines.torch.cached_decoder import CachedDecoder
+from rlsys.rollout.engines.torch.slot_attention import SlotAttention
 
 
 def outcome(function, *arguments):
@@ -173,6 +175,19 @@ def test_a_kernel_with_wrong_numbers(monkeypatch, kernel, owner, name, cause):
     monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 1 << 18)
     monkeypatch.setattr(owner, name, slightly_wrong(getattr(owner, name)))
     assert_fails(outcome(kernels.check_on_tiny_model, kernel, False), cause)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "cause"),
+    [
+        (CpuTreeAttention, "attend", "log-probabilities: the relative error"),
+        (SlotAttention, "attend", "log-probabilities of sampling"),
+        (packed_linears._Panels, "multiply", "log-probabilities of sampling"),
+    ],
+)
+def test_a_cpp_kernel_with_wrong_numbers(monkeypatch, owner, name, cause):
+    monkeypatch.setattr(owner, name, slightly_wrong(getattr(owner, name)))
+    assert_fails(outcome(kernels.check_cpu_kernels), cause)
 
 
 def test_right_kernels_pass_in_bf16(tiny_model, monkeypatch):

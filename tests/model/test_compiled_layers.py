@@ -1,5 +1,6 @@
 """Compiled layers beside plain transformers. tests/end_to_end/test_compiled.py has them through Inductor."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -87,6 +88,26 @@ def test_a_layer_that_torch_cannot_trace_stays_as_it_was(traced, configure, mode
 
     stock = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, rows: stock(mlp, rows) if rows.any() else rows)
+    worker = RolloutWorker(configure())
+    assert "uncompiled layers: torch cannot compile them" in compilation(worker.engine.policy)
+    plain.assert_scored_as(plain.load(model()), worker.generate(tiny.requests(3)))
+
+
+def test_a_layer_that_attends_twice_stays_as_it_was(traced, configure, model, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+    stock = LlamaDecoderLayer.forward
+
+    def forward(layer, hidden, **options):
+        hidden = stock(layer, hidden, **options)
+        return hidden + layer.second[0](hidden_states=hidden, **options)[0]
+
+    def add_second_attention(layer, config, index, make=LlamaDecoderLayer.__init__):
+        make(layer, config, index)
+        layer.second = [copy.copy(layer.self_attn)]  # another module, on the same projections
+
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", forward)
+    monkeypatch.setattr(LlamaDecoderLayer, "__init__", add_second_attention)
     worker = RolloutWorker(configure())
     assert "uncompiled layers: torch cannot compile them" in compilation(worker.engine.policy)
     plain.assert_scored_as(plain.load(model()), worker.generate(tiny.requests(3)))

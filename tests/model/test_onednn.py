@@ -1,5 +1,6 @@
 """Products through oneDNN, against torch's own in float64."""
 
+import math
 from itertools import product
 
 import pytest
@@ -46,3 +47,27 @@ def test_values_and_gradients_through_inductor(monkeypatch):
         grad = torch.randn(result.shape)
         ours, expected = ((y, *torch.autograd.grad(y, (rows, weight), grad)) for y in (result, rows @ weight.T))
         torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("layout", ROWS)
+def test_a_wide_product_in_slabs(monkeypatch, layout):
+    monkeypatch.setattr(onednn, "WIDE_OUTPUTS", 9)
+    monkeypatch.setattr(onednn, "SLAB_OUTPUTS", 4)
+    torch.manual_seed(0)
+    inputs = [part.requires_grad_() for part in (ROWS[layout](), torch.randn(9, 12), torch.randn(9))]
+    results = onednn.linear(*inputs), torch.nn.functional.linear(*inputs)
+    assert results[0].grad_fn.name().endswith("CopySlices")
+    grad = torch.randn(results[0].shape)
+    torch.testing.assert_close(*((result, *torch.autograd.grad(result, inputs, grad)) for result in results))
+
+
+@pytest.mark.parametrize(("dtype", "least"), [(torch.float32, 1), (torch.float32, math.inf), (torch.bfloat16, 1)])
+def test_a_product_is_added_to_a_float32_total(monkeypatch, dtype, least):
+    monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", least)
+    monkeypatch.setitem(onednn._SLAB_ELEMENTS, "cpu", 20)
+    torch.manual_seed(0)
+    total = 1000 + torch.rand(9, 5)
+    left, right = (torch.randint(-3, 4, shape).to(dtype) for shape in ((7, 9), (7, 5)))
+    expected = total + left.T.float() @ right.float()
+    onednn.add_product(total, left.T, right)
+    torch.testing.assert_close(total, expected)

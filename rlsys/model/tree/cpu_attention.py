@@ -70,7 +70,7 @@ class _Kernels(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, seen: _SeenKeys, scale: float) -> Tensor:
         inputs = list(map(_kernel_input, (query, key, value)))
-        output = torch.empty_like(inputs[0])
+        output = inputs[0].new_empty(query.shape)  # with the same strides for one row, or a layer would compile again
         normalizers = output.new_empty(query.shape[1], len(seen.starts) - 1, _QUERIES)
         _run_kernel("forward", inputs, seen, [output, normalizers], scale)
         output = output.to(value.dtype)

@@ -37,7 +37,7 @@ class SlotAttention:
         key_heads = pools[0].shape[1]
         capacity = self._slots.shape[1]
         query = query.transpose(0, 1).contiguous()
-        result = torch.empty_like(query)
+        result = query.new_empty(query.shape)
         sizes = (rows, key_heads, heads // key_heads, capacity, rule.window or capacity)
         kernel = cpu_kernel(("slot_attention.cpp",), _KERNEL_ARGUMENTS, SIZE=size)
         kernel(query, *pools, self._slots, self._lengths, result, *sizes, float(rule.scale), torch.get_num_threads())
