@@ -53,7 +53,7 @@ def check_on_tiny_model(kernel: str, compiled: bool, gpus: int = 0) -> str:
 
 
 def check_cpu_kernels() -> str:
-    """Checks the C++ kernels of attention and of decoding, which compute in float32 in every job."""
+    """Checks the C++ kernels of attention and of decoding, on a model in float32."""
     if local_device().type != "cpu":
         raise Skipped("this process has a GPU")
     if reason := why_no_cpu_compiler():
@@ -149,7 +149,7 @@ def _load(folder: Path, precision: Any, compiled: bool) -> Policy:
     policy = load_policy(Config(model=ModelConfig(str(folder), "text", precision, compile=False)))
     if policy.separate_because:
         raise Failure(f"the model does not run on tree attention: {policy.separate_because}")
-    if compiled:  # here, as a job would compile nothing for so narrow a model
+    if compiled:  # here, as a job on a CPU would compile nothing for so narrow a model
         policy.uncompiled_because = None
         policy.uses_flex_attention = policy.device.type == "cuda"
     return policy

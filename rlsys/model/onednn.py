@@ -10,7 +10,7 @@ from torch import Tensor, nn
 _TYPICAL_ROWS = 32
 _IS_BUILT = torch.backends.mkldnn.is_available()
 _CPU = torch.cpu.get_capabilities()
-# MKL leaves AVX-512 unused on AMD's CPUs. On all others oneDNN gains only once the weights are packed.
+# MKL leaves AVX-512 unused on AMD's CPUs. On Intel's, or without AVX-512, oneDNN gains only with packed weights.
 _MKL_IS_SLOW = "AMD" in str(_CPU.get("cpu_name")) and _CPU.get("avx512_f")
 # With fewer multiplications, oneDNN's cost for each call and each new shape outweighs its gain.
 MIN_MULTIPLICATIONS = 1 << 25 if _MKL_IS_SLOW else math.inf
@@ -37,7 +37,9 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # A compiled graph serves every number of rows.
     if _gains(weight) and (torch.compiler.is_compiling() or rows.numel() * len(weight) >= MIN_MULTIPLICATIONS):
         return _Linear.apply(rows, weight, bias)
-    if weight.is_cpu and weight.dtype == torch.float32 and len(weight) >= WIDE_OUTPUTS:
+    is_wide = weight.is_cpu and weight.dtype == torch.float32 and len(weight) >= WIDE_OUTPUTS
+    # Autograd would make whole gradients for each slab.
+    if is_wide and not (torch.is_grad_enabled() and (rows.requires_grad or weight.requires_grad)):
         return _linear_in_slabs(rows, weight, bias)
     return nn.functional.linear(rows, weight, bias)
 

@@ -15,7 +15,8 @@ _PANEL = 16  # columns, as in the kernel
 _MOST_ROWS = 128  # more would not stay in the cache, and are better served by a library's product
 _KERNEL_ARGUMENTS = ("const float*", "const float*", "float*", "long", "long", "long", "long")
 
-# A weight carries the product with its packed copy. A compiled graph sees only the weight, so it outlives the copy.
+# The operator calls the weight's attribute `packed_product`, which holds the packed copy. A compiled graph sees only
+# the weight, so packing again compiles nothing.
 _LIBRARY = torch.library.Library("rlsys", "FRAGMENT")
 _LIBRARY.define("packed_linear(Tensor rows, Tensor weight, Tensor? bias) -> Tensor")
 _LIBRARY.impl("packed_linear", lambda rows, weight, bias: weight.packed_product(rows, weight, bias), "CPU")

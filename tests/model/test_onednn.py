@@ -54,11 +54,11 @@ def test_a_wide_product_in_slabs(monkeypatch, layout):
     monkeypatch.setattr(onednn, "WIDE_OUTPUTS", 9)
     monkeypatch.setattr(onednn, "SLAB_OUTPUTS", 4)
     torch.manual_seed(0)
-    inputs = [part.requires_grad_() for part in (ROWS[layout](), torch.randn(9, 12), torch.randn(9))]
-    results = onednn.linear(*inputs), torch.nn.functional.linear(*inputs)
-    assert results[0].grad_fn.name().endswith("CopySlices")
-    grad = torch.randn(results[0].shape)
-    torch.testing.assert_close(*((result, *torch.autograd.grad(result, inputs, grad)) for result in results))
+    inputs = ROWS[layout](), torch.randn(9, 12), torch.randn(9)
+    with torch.profiler.profile() as profile:
+        result = onednn.linear(*inputs)
+    assert sum(event.name == "aten::linear" for event in profile.events()) == 3
+    torch.testing.assert_close(result, torch.nn.functional.linear(*inputs))
 
 
 @pytest.mark.parametrize(("dtype", "least"), [(torch.float32, 1), (torch.float32, math.inf), (torch.bfloat16, 1)])

@@ -19,7 +19,8 @@ from rlsys.runs.folder import INPUTS
 from rlsys.utils.folders import users_files
 
 _PACKAGE = Path(__file__).parents[2]
-_PACKAGE_DATA = ("reporting/*.html", "model/kernels/*.cpp")  # what a run reads of the package, beside its modules
+# What a run reads of the package, beside its modules.
+_PACKAGE_DATA = ("reporting/*.html", "model/kernels/*.cpp", "model/kernels/*.h")
 
 
 def pack_job(folder: Path, config: Config, shipment: Shipment) -> Path | None:

@@ -1,4 +1,4 @@
-// What both passes of attention on a prefix tree share. Defined before it are SIZE, of a head, and QUERIES, a block.
+// What both passes of attention on a prefix tree share. The caller defines SIZE (of a head) and QUERIES (in a block).
 //
 // A task is one key head of one block of queries. It takes the block's keys a tile at a time, which stays in the cache.
 // Scores are [keys, QUERIES], so a softmax runs down the columns, and each lane of a vector is a query.

@@ -6,7 +6,7 @@
 struct alignas(64) QueryBlock {
   float query_rows[QUERIES * SIZE], output_grad_rows[QUERIES * SIZE];
   float queries[SIZE * QUERIES], output_grads[SIZE * QUERIES], query_grads[SIZE * QUERIES];
-  float mean_weight_grads[QUERIES];  // under each query's weights, which is its output times the output's gradient
+  float mean_weight_grads[QUERIES];  // FlashAttention's delta: by query, the dot product of output and its gradient
   const float* normalizers;
 
   void start(HeadRows head, const float* all_queries, const float* outputs, const float* all_output_grads) {

@@ -77,8 +77,8 @@ class LayerRule:
     def fits_our_kernels(self, query: Tensor, value: Tensor) -> bool:
         """Returns whether the C++ kernels in `model/kernels` can attend for this layer, in float32."""
         is_whole_vectors = query.shape[-1] % _WIDEST_VECTOR == 0
-        is_narrow_type = query.dtype in _KERNEL_TYPES and value.dtype in _KERNEL_TYPES
-        return self.is_plain(query, value) and query.is_cpu and is_whole_vectors and is_narrow_type
+        is_supported_type = query.dtype in _KERNEL_TYPES and value.dtype in _KERNEL_TYPES
+        return self.is_plain(query, value) and query.is_cpu and is_whole_vectors and is_supported_type
 
     def is_plain(self, query: Tensor, value: Tensor) -> bool:
         """Returns whether the layer has no cap, no sinks, and keys and values of one size."""

@@ -1,6 +1,7 @@
 """Attention on a prefix tree in two compiled kernels for the CPU, one for each pass.
 
-They spare the gathers, masks and small calls that `TreeAttention` makes for each block. That serves all other layers.
+They spare the gathers, masks and small calls that `TreeAttention` makes for each block. That still serves a layer
+with capped scores, with sinks, with keys and values of different sizes, or with a head size that 16 does not divide.
 """
 
 from typing import Any, NamedTuple

@@ -33,6 +33,7 @@ class SlotAttention:
 
         All are in float32, and the layer must be one that `fits_our_kernels`.
         """
+        assert query.dtype == pools[0].dtype == pools[1].dtype == torch.float32  # the kernel checks nothing
         heads, rows, size = query.shape
         key_heads = pools[0].shape[1]
         capacity = self._slots.shape[1]
