@@ -21,7 +21,7 @@ PASSES = 5  # forward in rollout, reference and learner, and a backward pass tha
 # Attention, micro-batch size, and optionally `compiled` (TRL's own torch_compile) or `fused` (each norm and MLP
 # compiled, which also reaches generation and the reference). TRL runs with each, and its fastest counts.
 TRL_SETTINGS = {
-    "fp32": {"S": ["eager:8", "sdpa:8", "sdpa:8:compiled", "sdpa:8:fused"], "L": ["sdpa:4"]},
+    "fp32": {"S": ["eager:8", "sdpa:8", "sdpa:8:compiled", "sdpa:8:fused"], "L": ["sdpa:4", "sdpa:4:compiled"]},
     "bf16": {
         "S": ["eager:8", "sdpa:8", "eager:8:compiled", "eager:8:fused"],
         "L": ["eager:2", "sdpa:4", "eager:2:fused"],
