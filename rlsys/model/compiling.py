@@ -47,8 +47,7 @@ def compiled(function: Callable[..., Any], *, all_sizes_vary: bool = False) -> C
 
 def vary(tensor: Tensor, axis: int) -> Tensor:
     """Marks the axis of `tensor` whose size changes from call to call, and returns it. All such axes have one size."""
-    if axis not in getattr(tensor, "_dynamo_unbacked_indices", ()):  # all layers get the same positions
-        torch._dynamo.decorators.mark_unbacked(tensor, axis, hint_override=_TYPICAL_SIZE, shape_id="rows")
+    torch._dynamo.decorators.mark_unbacked(tensor, axis, hint_override=_TYPICAL_SIZE, shape_id="rows")
     return tensor
 
 

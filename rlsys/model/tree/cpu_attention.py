@@ -39,14 +39,15 @@ class CpuTreeAttention:
         self, tree: PrefixTree, device: torch.device, nodes: np.ndarray | None = None, images: TwoWayImages = CAUSAL
     ) -> None:
         self._blockwise = TreeAttention(tree, device, nodes, images)
-        self._counts = (len(tree if nodes is None else nodes), len(tree), len(tree))
+        self._key_count = len(tree)
+        self._query_count = len(tree if nodes is None else nodes)
         self._seen: dict[int | None, _SeenKeys] = {}
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         if not rule.fits_our_kernels(query, value):
             return self._blockwise.attend(layer, query, key, value, rule)
         # The kernels check nothing.
-        assert (query.shape[1], key.shape[1], value.shape[1]) == self._counts and key.shape == value.shape
+        assert query.shape[1] == self._query_count and key.shape[1] == self._key_count and key.shape == value.shape
         if rule.window not in self._seen:
             self._seen[rule.window] = self._seen_keys(rule.window)
         return _Kernels.apply(query.transpose(0, 1), key, value, self._seen[rule.window], float(rule.scale))
