@@ -146,6 +146,16 @@ def actor_process(ancestor, role):
     return found
 
 
+def running_children():
+    """This process's children, with their command lines. Those of earlier tests may end at any moment."""
+    processes = psutil.process_iter(["ppid", "status", "cmdline"], ad_value=[])
+    return {
+        process: " ".join(process.info["cmdline"])
+        for process in processes
+        if process.info["ppid"] == os.getpid() and process.info["status"] != psutil.STATUS_ZOMBIE
+    }
+
+
 def until(condition, seconds=500):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

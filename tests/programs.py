@@ -113,6 +113,7 @@ async def misbehaving(base_url, api_key):
             await child.wait()
         case "reads":
             child = subprocess.Popen(["sleep", "600"], stdout=subprocess.PIPE)
+            SEEN["never waited for"] = child
             child.stdout.read()
         case "retries":
             while True:

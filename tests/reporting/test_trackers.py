@@ -2,7 +2,6 @@
 
 import time
 
-import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -12,7 +11,7 @@ from rlsys.reporting.recorder import Recorder
 from rlsys.reporting.terminal import Terminal
 from rlsys.reporting.trackers import check_trackers, trackers
 from rlsys.runs.folder import RunFolder
-from tests.nodes import until
+from tests.nodes import running_children, until
 
 BOTH = "run={tensorboard: true, wandb: {mode: offline}}"
 
@@ -44,7 +43,7 @@ def in_tensorboard(run_dir):
 
 def processes():
     """Those of this test's trackers, with all that they have started."""
-    found = [child for child in psutil.Process().children() if "tracker_process.py" in " ".join(child.cmdline())]
+    found = [child for child, command in running_children().items() if "tracker_process.py" in command]
     return found + [descendant for child in found for descendant in child.children(recursive=True)]
 
 

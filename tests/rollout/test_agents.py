@@ -5,6 +5,7 @@ import base64
 import io
 import itertools
 import json
+import signal
 import socket
 import sys
 import threading
@@ -14,7 +15,6 @@ from dataclasses import replace
 
 import numpy as np
 import openai
-import psutil
 import pytest
 import transformers
 from PIL import Image
@@ -26,6 +26,7 @@ from rlsys.training.plan import make_plan
 from rlsys.trajectory import Segment, Trajectory
 from tests import chats, games, plain, tiny
 from tests.local import LocalJob, random_rewards
+from tests.nodes import running_children
 from tests.programs import ASKED, SEEN, TOOLS
 
 END = "<|im_end|>"
@@ -222,7 +223,7 @@ def test_refusals_have_the_shapes_of_the_api(act, monkeypatch):
 
 
 def test_an_episode_fails_alone(configure_chat, monkeypatch):
-    before = psutil.Process().children()
+    before = running_children()
     config = configure_chat({"prompt": "Go."}, "rewards=[]", agent("misbehaving", timeout=4, max_turns=3))
     failing = {
         "raise": "raised KeyError: '<secret>'",
@@ -241,7 +242,8 @@ def test_an_episode_fails_alone(configure_chat, monkeypatch):
         assert failure.cause.startswith(cause) and failure.conversation[0]["messages"][1]["content"] == move
         assert "in misbehaving" in failure.traceback or move == "text"
     assert "sk-rlsys" not in repr(played.group) and SEEN.pop("cleaned up")
-    assert all(child in before or child.status() == "zombie" for child in psutil.Process().children())
+    assert running_children().keys() <= before.keys()
+    assert SEEN.pop("never waited for").returncode == -signal.SIGKILL  # so it is no zombie
     assert not any(frame.f_code.co_name == "misbehaving" for frame in sys._current_frames().values())
 
 

@@ -109,7 +109,16 @@ class Host:
             # An older one may be a server that all episodes share.
             if child.returncode is None and _age(child.pid) < time.monotonic() - self._began + _GRACE_SECONDS:
                 kill_with_children(child.pid)
+                if isinstance(child, subprocess.Popen):  # asyncio reaps its own
+                    await _reap(child)
         await self.wait(_GRACE_SECONDS)
+
+
+async def _reap(child: subprocess.Popen[Any]) -> None:
+    """Collects the exit status of a killed child. The interrupted step never will, which would leave a zombie."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while child.poll() is None and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)
 
 
 def _age(pid: int) -> float:
