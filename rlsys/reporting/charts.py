@@ -3,13 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import NamedTuple
+
+import numpy as np
 
 from rlsys.runs.logs import Row
 
 LEFT, RIGHT, TOP, BOTTOM = 56, 348, 10, 160
 _MOST_POINTS = 300
+_NUMBER = (int, float)
 
 
 class _Point(NamedTuple):
@@ -44,7 +47,8 @@ class Chart:
 
 def chart(key: str, variants: Sequence[Sequence[Sequence[Row]]], changes: Sequence[Change]) -> Chart | None:
     """Returns the chart of the metric `key`, from the rows of each seed of each variant. None if none has a value."""
-    series = {index: _thinned(points) for index, seeds in enumerate(variants) if (points := _over_seeds(key, seeds))}
+    curves = {index: _over_seeds(key, seeds) for index, seeds in enumerate(variants)}
+    series = {index: _thinned(curve) for index, curve in curves.items() if len(curve)}
     if not series:
         return None
     steps = [point.step for points in series.values() for point in points]
@@ -74,16 +78,21 @@ def chart(key: str, variants: Sequence[Sequence[Sequence[Row]]], changes: Sequen
     )
 
 
-def _over_seeds(key: str, seeds: Sequence[Sequence[Row]]) -> list[_Point]:
-    """Returns a point for each step that all the seeds have. With fewer, the mean would jump where one of them ends."""
-    by_seed = [{row["step"]: row[key] for row in rows if isinstance(row.get(key), int | float)} for rows in seeds]
+def _over_seeds(key: str, seeds: Sequence[Sequence[Row]]) -> np.ndarray:
+    """Returns the step, mean and standard deviation [steps, 3] at each step that all the seeds have.
+
+    With fewer seeds, the mean would jump where one of them ends. An object for each step would keep the garbage
+    collector busy in a long run.
+    """
+    by_seed = [{row["step"]: row[key] for row in rows if isinstance(row.get(key), _NUMBER)} for rows in seeds]
     by_seed = [values for values in by_seed if values]
-    if len(by_seed) < 2:
-        return [_Point(step, value, 0) for values in by_seed for step, value in values.items()]
-    shared = {
-        step: [values[step] for values in by_seed] for step in by_seed[0] if all(step in each for each in by_seed)
-    }
-    return [_Point(step, fmean(values), stdev(values)) for step, values in shared.items()]
+    if not by_seed:
+        return np.empty((0, 3))
+    steps = sorted(set(by_seed[0]).intersection(*by_seed[1:]))
+    values = np.array([[by_step[step] for step in steps] for by_step in by_seed], float)
+    offsets = values - values[0]  # so that equal seeds have a spread of exactly 0
+    spread = offsets.std(0, ddof=1) if len(by_seed) > 1 else np.zeros(len(steps))
+    return np.column_stack([steps, values.mean(0), spread])
 
 
 def _latest(key: str, seeds: Sequence[Sequence[Row]]) -> float | None:
@@ -93,10 +102,11 @@ def _latest(key: str, seeds: Sequence[Sequence[Row]]) -> float | None:
     return fmean(values) if len(values) > 1 else next(iter(values), None)
 
 
-def _thinned(points: Sequence[_Point]) -> list[_Point]:
-    size = math.ceil(len(points) / _MOST_POINTS)
-    parts = (points[start : start + size] for start in range(0, len(points), size))
-    return [_Point(*map(fmean, zip(*part, strict=True))) for part in parts]
+def _thinned(curve: np.ndarray) -> list[_Point]:
+    """Returns few enough points to draw, each the mean of neighbouring rows of `curve` [steps, 3]."""
+    starts = np.arange(0, len(curve), math.ceil(len(curve) / _MOST_POINTS))
+    sizes = np.diff(starts, append=len(curve))
+    return [_Point(*point) for point in (np.add.reduceat(curve, starts) / sizes[:, None]).tolist()]
 
 
 def _ticks(low: float, high: float) -> list[float]:
