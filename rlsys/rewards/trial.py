@@ -30,6 +30,8 @@ from rlsys.utils.redaction import known_secrets, redact_worker_output
 from rlsys.utils.waiting import in_thread
 
 _POLL_SECONDS = 0.02
+_ANY_ANSWER = "42"  # for a row that has none
+_MISS = "I do not know."
 
 
 def trial_inputs(config: Config, prompt: Prompt, context: Any) -> RewardInputs:
@@ -37,7 +39,7 @@ def trial_inputs(config: Config, prompt: Prompt, context: Any) -> RewardInputs:
     inputs = RewardInputs(config, prompt, Group(()), context=context)
     ids = np.abs(prompt.tokens[-1:]).clip(max=prompt.tokens.max())
     segment = Segment.continuing(prompt.tokens, TEXT, ids, np.zeros(1))
-    texts = ("42" if is_missing(inputs.answer) else spellings(inputs.answer)[0], "I do not know.")
+    texts = (_ANY_ANSWER if is_missing(inputs.answer) else spellings(inputs.answer)[0], _MISS)
     trajectories = tuple(Trajectory((segment,), text, response=Response(text, text, text)) for text in texts)
     return replace(inputs, group=Group(trajectories, pixels=config.kind.trial_pixels(prompt)))
 
@@ -51,8 +53,18 @@ def try_rewards(config: Config, prompts: Sequence[Prompt], context: Any) -> dict
             groups = [trial_inputs(config, prompt, context) for prompt in own]
             pairs = (_scores_from_here if config.cluster.in_process else _scores_from_a_process)(config, index, groups)
             formatted = ("/".join("None" if value is None else f"{value:.3g}" for value in pair) for pair in pairs)
-            notes[f"reward {reward.name}"] = f"{', '.join(formatted)} on the first rows, for the answer itself/a miss"
+            notes[f"reward {reward.name}"] = f"{', '.join(formatted)} on the first rows, for {_tried(config, groups)}"
     return notes
+
+
+def _tried(config: Config, groups: Sequence[RewardInputs]) -> str:
+    """Returns in words the two completions that each of the `groups` holds."""
+    if not config.kind.writes_text:
+        return "the real frames/a miss"
+    missing = [is_missing(inputs.answer) for inputs in groups]
+    if all(missing):
+        return f"{_ANY_ANSWER!r}/{_MISS!r}, as they have no answer"
+    return "the answer itself/a miss" + (f", with {_ANY_ANSWER!r} where a row has no answer" if any(missing) else "")
 
 
 def _scores_from_here(config: Config, index: int, groups: list[RewardInputs]) -> list[list[float | None]]:

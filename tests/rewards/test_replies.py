@@ -196,6 +196,20 @@ def test_an_answer_that_can_never_be_matched_is_named_before_the_run(configure_c
         rlsys.check(configure_chat(rows, f"rewards={json.dumps(rewards)}"))
 
 
+@pytest.mark.parametrize(
+    ("answers", "tried"),
+    [
+        ([1, 2], "for the answer itself/a miss"),
+        ([None, 2], "for the answer itself/a miss, with '42' where a row has no answer"),
+        ([None, None], "for '42'/'I do not know.', as they have no answer"),
+    ],
+)
+def test_the_trial_of_a_reward_says_which_completions_it_scored(configure_chat, capsys, answers, tried):
+    rows = [{"prompt": f"Row {index}.", "answer": answer} for index, answer in enumerate(answers)]
+    rlsys.check(configure_chat(rows, "rewards=[{fn: regex, args: {pattern: '2'}}]"))
+    assert f"{int(answers[0] is None)}/0, 1/0 on the first rows, {tried}\n" in capsys.readouterr().out
+
+
 def test_a_mixed_set_has_other_rewards_for_its_rows_without_an_answer(configure_chat, monkeypatch):
     rows = [{"prompt": "Sing.", "answer": None}, {"prompt": "Go.", "answer": 1}]
     config = configure_chat(rows, "rewards=[{fn: exact_match}, {fn: 'TASKS:noise'}]")
