@@ -1,7 +1,8 @@
 """Ten times each size of a job: `python -m benchmarks.scaling`.
 
 Prompts, samples, prompt length, turns, horizon and run length are whole jobs through Ray, on a Llama of 4 layers of
-width 128, which is small enough for any overhead to show. Rows of data and steps in a report need no worker.
+width 128, which is small enough for any overhead to show. The `compiled-` cases repeat those of one step at the least
+width that compiles. Rows of data and steps in a report need no worker.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import rlsys
 from benchmarks import common, observing
 from benchmarks.common import SAMPLES, apart
 from rlsys.kinds.world import memory
+from rlsys.model.compiling import MIN_WIDTH
 from rlsys.reporting.page import write_report
 from rlsys.runs.folder import RunFolder
 from rlsys.runs.logs import METRICS
@@ -24,15 +26,16 @@ from rlsys.training.plan import make_plan
 from rlsys.trajectory import Scene
 from tests import tiny, worlds
 
-SHAPE = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "head_dim": 32, "spread": 0.02}
+NARROW = 128
+SHAPE = {"intermediate_size": 512, "num_hidden_layers": 4, "head_dim": 32, "spread": 0.02}
 SHAPE |= {"max_position_embeddings": 4096}
 NEW_TOKENS, WARMUP, RECENT = 16, 2, 6
 SMALL = {"prompts": 8, "samples": SAMPLES, "tokens": 128, "steps": 7}
 TURN_TOKENS, REPLY = 8, "efgh efg"
 
 
-def text_job(scratch, prompts, samples, tokens, steps):
-    rng, model = random.Random(0), tiny.write_model(scratch / "model", **SHAPE)
+def text_job(scratch, prompts, samples, tokens, steps, width=NARROW):
+    rng, model = random.Random(0), tiny.write_model(scratch / "model", hidden_size=width, **SHAPE)
     rows = [{"prompt": "".join(rng.choices("efgh :?", k=tokens - 1))} for _ in range(160)]
     config = {
         "model": {"path": str(model)},
@@ -50,8 +53,8 @@ class Tool:
         return rlsys.Reply(REPLY, random.random())
 
 
-def episode_job(scratch, turns):
-    model, prompts = tiny.write_model(scratch / "model", **SHAPE), 2
+def episode_job(scratch, turns, width=NARROW):
+    model, prompts = tiny.write_model(scratch / "model", hidden_size=width, **SHAPE), 2
     config = {
         "model": {"path": str(model)},
         "data": {"train": tiny.write_rows(scratch / "rows.jsonl", tiny.task_rows()), "prompts_per_step": prompts},
@@ -93,8 +96,8 @@ def measured_call(function, *arguments):
     return {"seconds": seconds, "memory": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
 
 
-def world_job(scratch, horizon):
-    model, size = worlds.write_model(scratch / "model", **SHAPE), 16
+def world_job(scratch, horizon, width=NARROW):
+    model, size = worlds.write_model(scratch / "model", hidden_size=width, **SHAPE), 16
     episodes = worlds.write_episodes(scratch / "episodes", change=lambda at, own: own.update(worlds.episode(at, 102)))
     layout = {"frame_codes": worlds.CODES, "context_codes": worlds.CODES, "action_bins": worlds.BINS}
     layout["codec_args"] = {"context": [16, 16], "frame": [4, 4]}
@@ -143,6 +146,11 @@ CASES = {
     "run-length": (whole_run, {"steps": 50}, "steps"),
     "rows": (reading_data, {"rows": 100_000}, "rows"),
     "report": (writing_report, {"steps": 2000}, "steps"),
+}
+CASES |= {
+    f"compiled-{name}": (job, usual | {"width": MIN_WIDTH}, key)
+    for name, (job, usual, key) in CASES.items()
+    if job in (text_job, episode_job, world_job)
 }
 
 
