@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.common import apart, timed
 from rlsys.model.head import Head
-from rlsys.model.onednn import linear
+from rlsys.model.products import linear
 from rlsys.objectives import score_logits
 
 STEPS, CLASSES, WIDTH, BETA, ROUNDS = 4096, 150_000, 576, 0.04, 1

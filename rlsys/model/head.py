@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlsys.model.onednn import add_product, linear
+from rlsys.model.products import add_product, linear
 
 # Logits in one chunk: enough rows for an efficient matrix product.
 CHUNK_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 26}

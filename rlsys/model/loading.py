@@ -12,10 +12,10 @@ from rlsys.errors import InputError
 from rlsys.model.compiling import why_no_cpu_compiler, why_too_narrow
 from rlsys.model.lora import Adapters
 from rlsys.model.model_config import whole_config
-from rlsys.model.onednn import route_linears
 from rlsys.model.policy import Policy
 from rlsys.model.precision import compute_type
 from rlsys.model.probes import probe
+from rlsys.model.products import route_linears
 from rlsys.utils.tensors import local_device
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlsys.model import onednn
+from rlsys.model import onednn, products
 from rlsys.model.compiling import cpu_kernel
 
 _PANEL = 16  # columns, as in the kernel
@@ -70,7 +70,7 @@ class _Panels:
         count = math.prod(leading)
         # The kernel checks nothing, so torch gets all that it could not serve, and raises for what is wrong.
         if not 0 < count <= _MOST_ROWS or depth != self._depth or rows.dtype != torch.float32:
-            return onednn.linear(rows, weight, bias)
+            return products.linear(rows, weight, bias)
         result = rows.new_empty(*leading, self._columns)
         self._kernel(rows.contiguous(), self._panels, result, count, depth, self._columns, torch.get_num_threads())
         if self._columns > self._width:

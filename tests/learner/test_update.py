@@ -13,7 +13,7 @@ from rlsys import RunError
 from rlsys.config.schema import OptimizerConfig
 from rlsys.learner.algorithm import learning_rate
 from rlsys.learner.export import export_model
-from rlsys.model import head, onednn, weights
+from rlsys.model import head, products, weights
 from rlsys.rollout.worker import RolloutWorker
 from rlsys.training.plan import make_plan
 from tests import plain, tiny
@@ -27,7 +27,7 @@ PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def small_pieces(monkeypatch):
     monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 5 * len(tiny.TOKENS))
     monkeypatch.setattr(weights, "BUCKET_BYTES", 20_000)
-    monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 20_000)  # some of a tiny model's products then go each way
+    monkeypatch.setattr(products, "MIN_MULTIPLICATIONS", 20_000)  # some of a tiny model's products then go each way
 
 
 @STAGES
