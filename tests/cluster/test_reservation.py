@@ -53,7 +53,9 @@ def test_a_colocated_workers_cores_are_reserved_with_its_learner(configure):
 
 @pytest.fixture(scope="module")
 def cluster():
-    with pytest.MonkeyPatch.context() as patch, nodes.cluster() as started:
+    # Ray's pause before it tries a waiting group again grows to a second, which is the timeout of these jobs.
+    retries = {"RAY_gcs_create_placement_group_retry_max_interval_ms": "100"}
+    with pytest.MonkeyPatch.context() as patch, nodes.cluster(retries) as started:
         patch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)  # the driver stays on loopback
         patch.setattr(reporting, "_FIRST_RESOURCES_REPORT", 1)
         started.add("first", resources={"slot": 2})
