@@ -11,7 +11,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +18,7 @@ from rlsys.config.options import leaves, value_at
 from rlsys.config.schema import Config
 from rlsys.config.secrets import public_config
 from rlsys.errors import InputError
-from rlsys.utils.imports import import_extra, missing_extra
+from rlsys.utils.imports import import_extra, is_installed, missing_extra
 from rlsys.utils.text import one_line
 
 Track = Callable[[Mapping[str, Any]], None]  # takes a row of metrics.jsonl
@@ -33,7 +32,7 @@ def check_trackers(config: Config) -> None:
     """Raises InputError for a tracker that is not installed, or a setting that W&B's client does not take."""
     if config.run.tensorboard:
         import_extra("tensorboard", "tensorboard")
-    if config.run.mlflow and not find_spec("mlflow"):  # importing it here would start its telemetry
+    if config.run.mlflow and not is_installed("mlflow"):  # importing it here would start its telemetry
         raise InputError(f"run.mlflow: {missing_extra('mlflow', 'mlflow')}")
     if options := config.run.wandb:
         wandb = import_extra("wandb", "wandb")

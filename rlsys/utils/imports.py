@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 from rlsys.errors import InputError
@@ -25,12 +26,21 @@ def importing() -> Iterator[None]:
             gc.enable()
 
 
+def is_installed(name: str) -> bool:
+    """Returns whether a top-level module exists, without importing it. A plain folder of that name does not count."""
+    spec = find_spec(name)
+    return spec is not None and spec.origin is not None
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Returns a module that the optional `extra` installs. Raises InputError if it is not installed."""
     try:
-        return import_module(module)
+        imported = import_module(module)
     except ModuleNotFoundError as error:
         raise missing_extra(error.name or module, extra) from None
+    if getattr(imported, "__file__", None) is None:  # a user's folder, such as datasets/, imports as an empty package
+        raise missing_extra(module, extra)
+    return imported
 
 
 def missing_extra(module: str, extra: str) -> InputError:

@@ -3,9 +3,10 @@
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
+
+from rlsys.utils.imports import is_installed
 
 
 @pytest.mark.ray
@@ -18,5 +19,5 @@ def test_this_machine_passes(tmp_path):
     assert {statuses[name] for name in [*passed, "gloo all-reduce", "torch job"]} == {"pass"}
     skipped = ["gpu driver", "compiled FlexAttention", "compiled head", "same versions", "nccl all-reduce"]
     assert {statuses[name] for name in skipped} == {"skip"}
-    assert find_spec("vllm") or "skip  vllm job: vLLM is not installed" in done.stdout
+    assert is_installed("vllm") or "skip  vllm job: vLLM is not installed" in done.stdout
     assert not list(tmp_path.iterdir())

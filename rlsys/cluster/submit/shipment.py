@@ -1,6 +1,5 @@
 """Which of the user's files a job takes to the cluster, and the list of them that `rlsys submit` shows."""
 
-import importlib.util
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ from rlsys.data.dataset import Attachments
 from rlsys.errors import InputError, blaming
 from rlsys.kinds import detect_kind, kind_classes
 from rlsys.utils.functions import local_imports, split_spec
+from rlsys.utils.imports import is_installed
 from rlsys.utils.model_files import fetch_file, is_model_local
 
 _MOST_NAMED = 10  # of the files in a data folder; more are counted
@@ -121,15 +121,10 @@ def _importable(files: Iterable[Path], folder: Path) -> list[Path]:
         is_hidden = any(part.startswith(".") for part in parts)
         # `import wandb` loads the library, and not a folder of that name which has no __init__.py.
         is_plain_folder = len(parts) > 1 and not (folder / name / "__init__.py").exists()
-        is_library = name in sys.stdlib_module_names or (is_plain_folder and _is_installed(name))
+        is_library = name in sys.stdlib_module_names or (is_plain_folder and is_installed(name))
         if not is_hidden and not is_library:
             kept.append(file)
     return kept
-
-
-def _is_installed(name: str) -> bool:
-    spec = importlib.util.find_spec(name)
-    return spec is not None and spec.origin is not None
 
 
 def _list_data(key: str, source: Path, data: Attachments) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Protocol
 
 from rlsys.config.checks import key_requiring_vllm, why_not_vllm
@@ -12,7 +11,7 @@ from rlsys.model.weights import Delivered
 from rlsys.rollout.engines.torch.engine import TorchEngine
 from rlsys.rollout.proposers.params import SamplingParams, Turn
 from rlsys.trajectory import Group, Request
-from rlsys.utils.imports import missing_extra
+from rlsys.utils.imports import is_installed, missing_extra
 from rlsys.utils.tensors import local_device
 
 
@@ -69,7 +68,7 @@ def start_engine(config: Config, gpu: GpuShare) -> tuple[Engine, str]:
 def require_vllm(config: Config) -> None:
     """Raises InputError where the config needs vLLM, and this machine lacks it."""
     key = key_requiring_vllm(config)
-    if key and not find_spec("vllm"):
+    if key and not is_installed("vllm"):
         raise InputError(f"{key}: {missing_extra('vllm', 'vllm')}")
 
 
@@ -79,7 +78,7 @@ def _objection(config: Config) -> str | None:
         return "there is no GPU"
     if reason := why_not_vllm(config):
         return reason
-    if not find_spec("vllm"):
+    if not is_installed("vllm"):
         return str(missing_extra("vllm", "vllm"))
     from rlsys.rollout.engines.vllm.startup import objection
 
