@@ -91,14 +91,16 @@ def test_a_start_that_is_given_up_leaves_no_process():
 
 LATE_START = """
 import subprocess
+from unittest.mock import patch
 from rlsys.cluster.local import head
 
 def start_late(home, remove=head.shutil.rmtree, **options):
     remove(home, **options)
     print(subprocess.Popen(["sleep", "30"]).pid, flush=True)
 
-head._hold, head.shutil.rmtree = lambda *_: None, start_late
-head.main()
+# `patch` refuses a name that is gone. An assignment would not, and a real Ray would start, off loopback.
+with patch.object(head, "_run_ray"), patch.object(head.shutil, "rmtree", start_late):
+    head.main()
 """
 
 

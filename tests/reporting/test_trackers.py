@@ -1,7 +1,9 @@
 """Real TensorBoard, MLflow and offline W&B: what they get, and that their failures are only events."""
 
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -98,8 +100,10 @@ def test_ray_job_stop_ends_only_wandb(configure, run_dir):
         signalled = processes()
         (core,) = (process for process in signalled if process.name() == "wandb-core")
         for process in signalled:
-            process.terminate()
-        core.kill()  # as Ray does a little later
+            with suppress(psutil.NoSuchProcess):  # a helper of W&B's ends with its parent
+                process.terminate()
+        with suppress(psutil.NoSuchProcess):
+            core.kill()  # as Ray does a little later
         send(tracks, 2)
     assert in_tensorboard(run_dir) == [(1, 0.5), (2, 0.5)]
     assert [event.split()[:2] for event in events] == [["run.wandb", "failed,"]] and not processes()
