@@ -81,8 +81,7 @@ def test_the_learner_goes_on_without_a_slow_episode_until_that_is_due_and_then_w
         assert sample["tokens_by_version"] == [[0, turns[0]], [2, turns[1]]]
     rows = result.metrics
     assert max(row["policy/staleness_max"] for row in rows) == 2 and 0 < rows[2]["policy/staleness"] < 2
-    assert 1 < rows[2]["time/wait_for_slow"] <= rows[2]["time/wait"]
-    assert rows[2]["time/rollout_idle"] < rows[2]["time/step"] - rows[2]["time/wait_for_slow"] / 2  # a slow group runs
+    assert 1 < rows[2]["time/wait_for_slow"] <= rows[2]["time/wait"] and rows[2]["time/rollout_idle"] < 0.5
     assert all(row["text/ratio_mean"] == 1 for row in rows) and rows[2]["policy/importance_weight"] != 1
     assert "of that, for a slow group" in folder.report.read_text() and not folder.journal.path.exists()
 

@@ -13,7 +13,7 @@ from rlsys import InputError
 from rlsys.rollout.agents.mcp_servers import ServerLost
 from rlsys.rollout.agents.toolbox import Toolbox
 from tests import chats
-from tests.nodes import running_children, until
+from tests.nodes import until
 
 SERVER = """
 import os, sys
@@ -58,13 +58,13 @@ def tools(request, tmp_path):
 
 @pytest.mark.parametrize("tools", ["inside", "child", "url"], indirect=True)
 def test_tools_come_from_a_server(configure_chat, monkeypatch, tools):
-    before = running_children()
+    before = set(psutil.Process().children())
     config = configure_chat({"prompt": "2 + 3?", "answer": "5"}, "data.as_chat=true", f"env.tools=['{tools}']")
     played = chats.Played(config, monkeypatch, calling('{"a": 2, "b": 3}'), calling('{"a": 2}'))
     right, wrong = (trajectory.turns[1] for trajectory in played.group.trajectories)
     assert right == {"role": "tool", "name": "add", "content": "5"} and wrong["content"].startswith("Error: ")
     assert '"name": "add", "description": "Adds."' in played.texts()[0]
-    assert running_children().keys() <= before.keys()
+    assert set(psutil.Process().children()) <= before  # not even a zombie; one of an earlier test may have gone
 
 
 @pytest.mark.parametrize("tools", ["child"], indirect=True)
