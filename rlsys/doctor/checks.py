@@ -7,7 +7,6 @@ import faulthandler
 import os
 import pkgutil
 import signal
-import sys
 import tempfile
 import threading
 import traceback
@@ -20,6 +19,7 @@ from typing import Any, Literal
 
 from rlsys.cluster.local.tether import tethered
 from rlsys.config.secrets import credentials_in_environment, credentials_in_urls, hiding_secrets
+from rlsys.utils.processes import python_command
 from rlsys.utils.redaction import redact
 
 _TRACE_LINES = 12
@@ -150,7 +150,7 @@ class CheckProcess:
         self._pipe, child_end = Pipe()
         child.callback(self._pipe.close)
         self._output = child.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
-        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({child_end.fileno()})"]
+        command = python_command(serve, child_end.fileno())
         with child_end:
             streams = {"stdout": self._output, "stderr": self._output, "pass_fds": [child_end.fileno()]}
             self._process = child.enter_context(tethered(command, **streams))

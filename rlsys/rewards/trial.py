@@ -26,6 +26,7 @@ from rlsys.trajectory import TEXT, Group, Prompt, Response, Segment, Trajectory
 from rlsys.utils.files import write_json
 from rlsys.utils.functions import extend_import_path
 from rlsys.utils.given_objects import pickled_functions, receive_functions
+from rlsys.utils.processes import python_command
 from rlsys.utils.redaction import known_secrets, redact_worker_output
 from rlsys.utils.waiting import in_thread
 
@@ -79,7 +80,7 @@ def _scores_from_a_process(config: Config, index: int, groups: list[RewardInputs
     """
     reward = config.rewards[index]
     with tempfile.TemporaryDirectory(prefix="rlsys-") as folder:
-        process = subprocess.Popen([sys.executable, "-P", "-c", _command(folder)], stdin=subprocess.PIPE)
+        process = subprocess.Popen(python_command(_score_in_child, folder), stdin=subprocess.PIPE)
         try:
             assert process.stdin is not None
             with process.stdin:
@@ -99,12 +100,6 @@ def _scores_from_a_process(config: Config, index: int, groups: list[RewardInputs
         finally:
             process.kill()
             process.wait()
-
-
-def _command(folder: str) -> str:
-    """Returns the child's Python code. It must import this copy of rlsys, which need not be an installed one."""
-    home = str(Path(__file__).parents[2])
-    return f"import sys; sys.path.append({home!r}); from {__name__} import _score_in_child; _score_in_child({folder!r})"
 
 
 def _await_result(process: subprocess.Popen[bytes], file: Path, seconds: float) -> dict[str, Any]:

@@ -1,5 +1,4 @@
-import signal
-import time
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +7,7 @@ from hypothesis import strategies as st
 
 from rlsys.rewards.maths import is_gradable, is_right
 from rlsys.rewards.maths import values as maths_values
+from tests.nodes import running_children
 
 MINUS = "\N{MINUS SIGN}"
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -339,7 +339,7 @@ def test_answers_that_say_nothing_are_not_gradable(answer):
 
 
 def test_plain_numbers_are_not_parsed(monkeypatch):
-    monkeypatch.setattr(maths_values, "_math_verify", None)
+    monkeypatch.setattr(maths_values, "_SAME_EXPRESSION", None)
     assert all(is_gradable(f"She has 2 more.\n#### {number:,}") for number in range(0, 20_000, 10))
     assert not is_right("It is $17.", "18", finished=True)
 
@@ -349,13 +349,12 @@ def test_plain_numbers_are_not_parsed(monkeypatch):
     ["1", "1 ", "1+", "(", "{", "$", " ", "\n", "a", r"\[", "\\boxed{", r"\boxed{1}", "<answer>", "#### ", "answer: "],
 )
 def test_a_huge_reply_takes_bounded_time(piece):
-    started = time.process_time()
+    started = cpu_seconds_with_children()
     assert not is_right(piece * (500_000 // len(piece)), "18", finished=True)
     assert not is_right(f"<answer>{piece * 4000}</answer>", "18", finished=True)
-    assert time.process_time() - started < 10
+    assert cpu_seconds_with_children() - started < 10
 
 
-@pytest.mark.parametrize("in_thread", [False, True])
 @pytest.mark.parametrize(
     "value",
     [
@@ -369,33 +368,31 @@ def test_a_huge_reply_takes_bounded_time(piece):
         "1E999999999",
         "(x+y+z+1)^{900}",
         r"\sum_{k=1}^{10^{12}} k^k",
+        r"\operatorname{eye}(999999)",
+        # These come to one multiplication of huge integers, during which no Python runs.
+        "9^{x+999999999}",
+        r"\sum_{k=9}^{9} 9^{9^k}",
     ],
 )
-def test_a_huge_value_takes_bounded_time(monkeypatch, value, in_thread):
-    monkeypatch.setattr(maths_values, "SECONDS", 0.5)
-    assert is_right("1", "1", finished=True) and maths_values._math_verify()
-    started = time.process_time()
-    if in_thread:
-        with ThreadPoolExecutor(1) as thread:
-            assert not thread.submit(is_right, rf"\boxed{{{value}}}", "x+1", finished=True).result()
-    else:
-        assert not is_right(rf"\boxed{{{value}}}", "x+1", finished=True)
-    assert time.process_time() - started < 5
+def test_a_huge_value_takes_bounded_time(monkeypatch, value):
+    assert is_right("1+x", "x+1", finished=True)
+    started = cpu_seconds_with_children()
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as thread:
+        patch.setattr(maths_values, "CPU_SECONDS", 0.5)
+        assert not thread.submit(is_right, rf"\boxed{{{value}}}", "x+1", finished=True).result()
+    assert cpu_seconds_with_children() - started < 5
+    assert is_right("1+x", "x+1", finished=True)
 
 
-def test_an_outer_timer_goes_on():
-    def handler(*_):
-        raise TimeoutError
+@pytest.mark.parametrize("count", [200, 400, 900])
+def test_a_sign_that_is_repeated_without_end_is_wrong_and_no_error(count):
+    assert not is_right(rf"\boxed{{x{'!' * count}}}", "x+1", finished=True)
 
-    outer_handler = signal.signal(signal.SIGALRM, handler)
-    outer_timer = signal.setitimer(signal.ITIMER_REAL, 100)
-    try:
-        assert is_right("1+x", "x+1", finished=True)
-        assert 50 < signal.getitimer(signal.ITIMER_REAL)[0] < 100
-        assert signal.getsignal(signal.SIGALRM) is handler
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, *outer_timer)
-        signal.signal(signal.SIGALRM, outer_handler)
+
+def cpu_seconds_with_children():
+    """The CPU time of this process, of its children that have ended, and of the one that compares expressions."""
+    comparing = [child for child, command in running_children().items() if "rlsys.utils.processes" in command]
+    return sum(os.times()[:4]) + sum(sum(child.cpu_times()[:2]) for child in comparing)
 
 
 PIECES = [*"0129xeB.,:+-*/^=!%$(){}[]| \n√π", r"\boxed{", r"\frac", r"\{", r"\}", r"\infty", "####", " or ", "Answer: "]

@@ -26,13 +26,13 @@ from typing import Any, NoReturn
 from rlsys.cluster.local.tether import ending_descendants, tethered
 from rlsys.utils.allocator import ALLOCATOR
 from rlsys.utils.imports import importing
+from rlsys.utils.processes import ONE_THREAD
 
 _STREAMS = [0, 1, 2]
 _OPEN_FILES = 65536  # as Ray gives the workers that it starts itself
 _MODULES = ("cluster.actors", "rewards.worker", "rollout.worker", "reference.worker", "learner.worker")
 # A process with threads cannot fork safely.
-_ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-_ENVIRONMENT |= ALLOCATOR | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+_ENVIRONMENT = ONE_THREAD | ALLOCATOR | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
 
 @contextmanager

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from rlsys.rollout.agents.host import CLOSE_SECONDS, Host, kill_with_children
@@ -17,6 +16,7 @@ from rlsys.rollout.agents.programs import EpisodeFailed, Program
 from rlsys.trajectory import Failure
 from rlsys.utils.functions import extend_import_path
 from rlsys.utils.given_objects import pickled_functions, receive_functions
+from rlsys.utils.processes import python_command
 from rlsys.utils.redaction import known_secrets, redact_worker_output
 from rlsys.utils.waiting import in_thread
 
@@ -34,10 +34,8 @@ class Isolated(Program):
     def start(self) -> None:
         self._socket, theirs = socket.socketpair()
         self._connection = Connection(os.dup(self._socket.fileno()))
-        home = str(Path(__file__).parents[3])  # this copy of rlsys need not be an installed one
-        code = f"import sys; sys.path.insert(0, {home!r}); from {__name__} import _serve; _serve({theirs.fileno()})"
         with theirs:
-            command = [sys.executable, "-P", "-c", code]
+            command = python_command(_serve, theirs.fileno())
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
         self._ask((sys.path, known_secrets(), pickled_functions()))
         self._ask(self._program)
