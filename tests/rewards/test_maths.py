@@ -384,6 +384,17 @@ def test_a_huge_value_takes_bounded_time(monkeypatch, value):
     assert is_right("1+x", "x+1", finished=True)
 
 
+def test_a_reply_that_exceeds_the_limit_is_named_in_a_warning(monkeypatch, capsys):
+    assert is_right(r"\boxed{2*sqrt(3)}", r"\sqrt{12}", finished=True)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(maths_values, "CPU_SECONDS", 0.5)
+    assert not is_right(r"\boxed{9^{x+999999999}}", "x+1", finished=True)
+    assert capsys.readouterr().err == (
+        "warning: the reward math counts '9^{x+999999999}' as wrong, "
+        "since comparing it with 'x+1' took too much CPU time or memory\n"
+    )
+
+
 @pytest.mark.parametrize("count", [200, 400, 900])
 def test_a_sign_that_is_repeated_without_end_is_wrong_and_no_error(count):
     assert not is_right(rf"\boxed{{x{'!' * count}}}", "x+1", finished=True)

@@ -2,10 +2,12 @@
 
 import math
 import re
+import sys
 from fractions import Fraction
 
 from rlsys.rewards.maths.notation import MAX_CHARACTERS, Quantity, has_words
 from rlsys.utils.processes import LimitedFunction, LimitExceeded
+from rlsys.utils.text import shown
 
 CPU_SECONDS = 5.0  # for one comparison. The clock would make a reward depend on how busy the machine is
 # A decimal equals a value to which it rounds at this many places, or at more where that leaves too few digits.
@@ -66,7 +68,9 @@ def _same_value(reply: str, expected: str) -> bool:
     try:
         return _SAME_EXPRESSION.call(CPU_SECONDS, reply, expected)
     except LimitExceeded:
-        return False  # what cannot be shown equal earns nothing
+        cause = f"comparing it with {shown(expected)} took too much CPU time or memory"
+        print(f"warning: the reward math counts {shown(reply)} as wrong, since {cause}", file=sys.stderr)
+        return False
 
 
 def _exact_side(latex: str) -> str:
