@@ -156,6 +156,14 @@ def running_children():
     }
 
 
+def has_ended(pid):
+    """Whether a process is gone, or is a zombie that its parent has yet to reap."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def until(condition, seconds=500):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

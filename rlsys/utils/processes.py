@@ -17,8 +17,10 @@ from typing import Any
 
 import psutil
 
+from rlsys.utils.blas import ONE_THREAD
+from rlsys.utils.functions import extend_import_path
+
 MEMORY_BYTES = 1 << 30  # that one call of a LimitedFunction may add to its process, on Linux
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 def python_command(function: Callable[..., object], argument: int | str) -> list[str]:
@@ -31,6 +33,11 @@ def python_command(function: Callable[..., object], argument: int | str) -> list
     import_rlsys = f"import sys; sys.path.insert(0, {home!r}); import rlsys; sys.path.append(sys.path.pop(0))"
     call = f"from {function.__module__} import {function.__name__}; {function.__name__}({argument!r})"
     return [sys.executable, "-P", "-c", f"{import_rlsys}; {call}"]
+
+
+def describe_exit(status: int) -> str:
+    """Returns how a process with this exit status ended, as `signal 9` or `status 1`."""
+    return f"signal {-status}" if status < 0 else f"status {status}"
 
 
 class LimitExceeded(Exception):
@@ -67,8 +74,7 @@ class LimitedFunction:
                     raise LimitExceeded
         if status == 0:  # the true status is lost where SIGCHLD is ignored, as by a Ray that reaps orphans
             raise LimitExceeded
-        ending = f"signal {-status}" if status < 0 else f"status {status}"
-        raise RuntimeError(f"the process of {self._name} ended with {ending}")
+        raise RuntimeError(f"the process of {self._name} ended with {describe_exit(status)}")
 
     def close(self) -> None:
         """Ends the child. The next call starts another."""
@@ -131,7 +137,7 @@ def _serve(descriptor: int) -> None:
     """Runs in the child: imports the function, and answers calls until the parent hangs up, or until one fails."""
     with Connection(descriptor) as connection, suppress(EOFError, ConnectionError):
         search_path, name = connection.recv()
-        sys.path.extend(search_path)
+        extend_import_path(*search_path)
         try:
             function = pkgutil.resolve_name(name)
             connection.send((None, None))

@@ -15,7 +15,7 @@ from rlsys.cluster.connection import connect
 from rlsys.cluster.local.embedded import embedded_ray
 from rlsys.cluster.local.tether import tethered
 from rlsys.utils.signals import Stopped
-from tests.nodes import until
+from tests.nodes import has_ended, until
 
 
 @pytest.mark.ray
@@ -111,11 +111,4 @@ def test_a_process_that_starts_after_the_heads_clean_up_ends_too(tmp_path):
     ):
         pass
     pid = int((tmp_path / "pid").read_text())
-
-    def ended():
-        try:
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    until(ended, 10)
+    until(lambda: has_ended(pid), 10)

@@ -1,4 +1,5 @@
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -355,6 +356,7 @@ def test_a_huge_reply_takes_bounded_time(piece):
     assert cpu_seconds_with_children() - started < 10
 
 
+@pytest.mark.parametrize("in_thread", [False, True])
 @pytest.mark.parametrize(
     "value",
     [
@@ -374,14 +376,32 @@ def test_a_huge_reply_takes_bounded_time(piece):
         r"\sum_{k=9}^{9} 9^{9^k}",
     ],
 )
-def test_a_huge_value_takes_bounded_time(monkeypatch, value):
+def test_a_huge_value_takes_bounded_time(monkeypatch, value, in_thread):
     assert is_right("1+x", "x+1", finished=True)
     started = cpu_seconds_with_children()
     with monkeypatch.context() as patch, ThreadPoolExecutor(1) as thread:
         patch.setattr(maths_values, "CPU_SECONDS", 0.5)
-        assert not thread.submit(is_right, rf"\boxed{{{value}}}", "x+1", finished=True).result()
+        if in_thread:
+            assert not thread.submit(is_right, rf"\boxed{{{value}}}", "x+1", finished=True).result()
+        else:
+            assert not is_right(rf"\boxed{{{value}}}", "x+1", finished=True)
     assert cpu_seconds_with_children() - started < 5
     assert is_right("1+x", "x+1", finished=True)
+
+
+def test_an_outer_timer_goes_on():
+    def handler(*_):
+        raise TimeoutError
+
+    outer_handler = signal.signal(signal.SIGALRM, handler)
+    outer_timer = signal.setitimer(signal.ITIMER_REAL, 100)
+    try:
+        assert is_right("1+x", "x+1", finished=True)
+        assert 50 < signal.getitimer(signal.ITIMER_REAL)[0] < 100
+        assert signal.getsignal(signal.SIGALRM) is handler
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *outer_timer)
+        signal.signal(signal.SIGALRM, outer_handler)
 
 
 def test_a_reply_that_exceeds_the_limit_is_named_in_a_warning(monkeypatch, capsys):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from rlsys.utils.processes import MEMORY_BYTES, LimitedFunction, LimitExceeded
-from tests.nodes import until
+from tests.nodes import has_ended, until
 
 PID = "__import__('os').getpid()"
 
@@ -153,11 +153,4 @@ def test_the_child_ends_quietly_with_its_parent(ending):
     # The child holds the pipes too, so this returns only once it has closed them.
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert ended.stderr == ""
-
-    def has_ended():
-        try:
-            return psutil.Process(int(ended.stdout)).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    until(has_ended, 30)
+    until(lambda: has_ended(int(ended.stdout)), 30)

@@ -25,8 +25,8 @@ from typing import Any, NoReturn
 
 from rlsys.cluster.local.tether import ending_descendants, tethered
 from rlsys.utils.allocator import ALLOCATOR
+from rlsys.utils.blas import ONE_THREAD
 from rlsys.utils.imports import importing
-from rlsys.utils.processes import ONE_THREAD
 
 _STREAMS = [0, 1, 2]
 _OPEN_FILES = 65536  # as Ray gives the workers that it starts itself

@@ -16,7 +16,7 @@ from rlsys.rollout.agents.programs import EpisodeFailed, Program
 from rlsys.trajectory import Failure
 from rlsys.utils.functions import extend_import_path
 from rlsys.utils.given_objects import pickled_functions, receive_functions
-from rlsys.utils.processes import python_command
+from rlsys.utils.processes import describe_exit, python_command
 from rlsys.utils.redaction import known_secrets, redact_worker_output
 from rlsys.utils.waiting import in_thread
 
@@ -77,8 +77,7 @@ class Isolated(Program):
         try:
             answer = self._connection.recv()
         except (EOFError, ConnectionError):
-            status = self._process.wait()
-            cause = f"ended its process with {f'signal {-status}' if status < 0 else f'status {status}'}"
+            cause = f"ended its process with {describe_exit(self._process.wait())}"
             raise EpisodeFailed(Failure(cause, cause)) from None
         if isinstance(answer, EpisodeFailed):
             raise answer
